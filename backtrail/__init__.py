@@ -1,0 +1,72 @@
+"""Backtrail: value-based, recurrent and planning agents with PFRL's agent protocol."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from backtrail import agents, explorers, nn, replay
+    from backtrail.base.errors import BacktrailError
+    from backtrail.envs.make import make_env, spaces_of
+    from backtrail.envs.tokens import TokenEnvs, Vocabulary
+    from backtrail.report.curves import plot
+    from backtrail.run.evaluation import Evaluation, evaluate
+    from backtrail.run.export import export
+    from backtrail.run.hooks import Episode, Hook, StopTraining
+    from backtrail.run.loading import load
+    from backtrail.run.training import TrainingResult, train
+    from backtrail.settings import Optimization, Planning, Priorities, Recurrence
+
+# Each name is imported when it is first used, so that `backtrail --help` need not wait for torch.
+_PACKAGES = ("agents", "explorers", "nn", "replay")
+_NAMES = {
+    "base.errors": ("BacktrailError",),
+    "envs.make": ("make_env", "spaces_of"),
+    "envs.tokens": ("TokenEnvs", "Vocabulary"),
+    "report.curves": ("plot",),
+    "run.evaluation": ("Evaluation", "evaluate"),
+    "run.export": ("export",),
+    "run.hooks": ("Episode", "Hook", "StopTraining"),
+    "run.loading": ("load",),
+    "run.training": ("TrainingResult", "train"),
+    "settings": ("Optimization", "Planning", "Priorities", "Recurrence"),
+}
+__all__ = [
+    "BacktrailError",
+    "Episode",
+    "Evaluation",
+    "Hook",
+    "Optimization",
+    "Planning",
+    "Priorities",
+    "Recurrence",
+    "StopTraining",
+    "TokenEnvs",
+    "TrainingResult",
+    "Vocabulary",
+    "agents",
+    "evaluate",
+    "explorers",
+    "export",
+    "load",
+    "make_env",
+    "nn",
+    "plot",
+    "replay",
+    "spaces_of",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"backtrail.{name}")
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"backtrail.{module}"), name)
+    raise AttributeError(f"module 'backtrail' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

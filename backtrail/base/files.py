@@ -1,0 +1,99 @@
+"""Writing files so that a crash leaves either the old or the new, and reading them without running code."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from backtrail.base.errors import StorageError, UsageError
+
+FORMAT = 1  # of run folders and saved agents; docs/run-folder.md defines it
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into an error that names the file and the cause."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the system's error
+        if not isinstance(cause, OSError):
+            raise
+        raise StorageError(
+            f"Cannot write {path}: {cause.strerror or cause}. Whatever was saved before is intact. "
+            "If the disk is full, free some space; a run then goes on with --resume."
+        ) from error
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then takes the place of `path`. Read it through `surviving_folder`."""
+    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    with writing(path):
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            sync_folder(partial)
+            if path.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                path.rename(old)
+            partial.rename(path)
+            sync_folder(path.parent)
+            shutil.rmtree(old, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def surviving_folder(path: Path) -> Path:
+    """`path`, or what it held before if a crash came between the two renames of `atomic_folder`."""
+    old = path.with_name(f".{path.name}.old")
+    return old if old.exists() and not path.exists() else path
+
+
+def sync_folder(path: Path) -> None:
+    """Make renames in this folder outlast a power cut, where the system has a way to."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, data: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(data, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file of ours, which must have a `format` that this release knows."""
+    try:
+        data = json.loads(path.read_bytes())
+        newer = data["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(f"{path} is damaged, or not Backtrail's ({error!r}). Restore it from a copy.") from error
+    if newer:
+        raise UsageError(f"{path} has format {data['format']}, newer than this release's {FORMAT}. Upgrade Backtrail.")
+    return data

@@ -1,0 +1,73 @@
+"""backtrail evaluate"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from backtrail.base.errors import UsageError
+from backtrail.base.files import read_json
+from backtrail.cli.flags import flags_of, given_flags
+from backtrail.explorers import ConstantEpsilonGreedy
+from backtrail.settings.run import EnvSettings, EvalSettings
+
+model_option = click.option("--model", metavar="MODULE:FUNCTION", help="Makes your own network, if the run had one.")
+
+
+@click.command()
+@click.argument("run", type=Path)
+@click.option("--env", help="Play this environment, not the run's own.")
+@click.option("--epsilon", type=float, help="The stochastic policy's ε. Default: 0.01; REINFORCE samples.")
+@click.option("--best", is_flag=True, help="Use best/, not final/.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@model_option
+def evaluate(
+    run: Path, env: str | None, epsilon: float | None, best: bool, as_json: bool, model: str | None, **flags: Any
+) -> None:
+    """Score the agent of RUN with its greedy and its stochastic policy."""
+    given = given_flags(flags)
+    settings = {name: given.pop(name) for name in list(given) if hasattr(EvalSettings, name)}
+    EvalSettings(**settings), EnvSettings(**given)
+    explorer = None if epsilon is None else ConstantEpsilonGreedy(epsilon)
+    agent = load_agent(run, best, model)
+    config = next((read_json(path) for path in (run / "config.json", run.parent / "config.json") if path.exists()), {})
+    if env is None:
+        env, given = config.get("env"), {**config.get("env_options", {}), **given}
+        if env is None or ":" in env:  # a file must never choose the code that runs
+            raise UsageError(f"Name the environment of {run}: --env {env or 'ID'}, or --env module:function.")
+    settings = {
+        "max_episode_steps": config.get("run", {}).get("max_episode_steps", EvalSettings.max_episode_steps),
+        **settings,
+    }
+
+    from backtrail.run import evaluation
+
+    results = {
+        "greedy": evaluation.evaluate(agent, env, policy="greedy", **settings, **given),
+        "stochastic": evaluation.evaluate(agent, env, policy="stochastic", explorer=explorer, **settings, **given),
+    }
+    if not as_json:
+        return click.echo("\n".join(f"{policy:<12}{result}" for policy, result in results.items()))
+    fields = {
+        policy: {
+            "mean": result.mean,
+            "interval": [x if math.isfinite(x) else None for x in result.interval],
+            **vars(result),
+        }
+        for policy, result in results.items()
+    }
+    click.echo(json.dumps(fields))
+
+
+evaluate.params += [flag for cls in (EvalSettings, EnvSettings) for flag in flags_of(cls) if flag.name != "policy"]
+
+
+def load_agent(run: Path, best: bool, model: str | None) -> Any:
+    from backtrail.envs.make import resolve
+    from backtrail.run.loading import load
+
+    if model is not None and ":" not in model:
+        raise UsageError(f"--model takes module:function here, not {model!r}. A built-in network needs no flag.")
+    return load(run, best, model=model and resolve(model)())

@@ -1,0 +1,55 @@
+"""A flag for each field of a settings dataclass."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from backtrail.settings.fields import Settings, hints_of, options_of
+
+
+class _Value(click.ParamType):
+    """Reads a number or `none` where the setting takes one. The setting itself checks the rest."""
+
+    def __init__(self, options: tuple[Any, ...]) -> None:
+        self.options = options
+        words = {int: "N", float: "X", str: "TEXT", type(None): "none"}
+        self.name = "|".join(words.get(option, option) for option in options)
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value.lower() == "none" and type(None) in self.options:
+            return None
+        for kind in (int, float) if int in self.options or float in self.options else ():
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+        return value
+
+
+def flags_of(cls: type, prefix: str = "") -> Iterator[click.Option]:
+    """A group's settings are spelled `--planning.neighbours`."""
+    for field in dataclasses.fields(cls):
+        if isinstance(field.default, Settings):
+            yield from flags_of(type(field.default), f"{field.name}.")
+            continue
+        flag, name = (prefix + field.name).replace("_", "-"), prefix.replace(".", "__") + field.name
+        options, about = options_of(hints_of(cls)[field.name]), field.metadata["about"]
+        if options == (bool,):
+            yield click.Option([f"--{flag}/--no-{flag}", name], default=None, help=about)
+        else:
+            yield click.Option([f"--{flag}", name], type=_Value(options), help=about)
+
+
+def given_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were typed, with each group's in a dict."""
+    context, given = click.get_current_context(), {}
+    for name, value in values.items():
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            group, _, field = name.rpartition("__")
+            given[group or field] = {**given.get(group, {}), field: value} if group else value
+    return given

@@ -1,0 +1,68 @@
+"""backtrail train --seeds: one process for each seed, as many at a time as there are cores."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from backtrail.base.errors import BacktrailError, UsageError
+from backtrail.base.machine import usable_cores
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise UsageError(f"--seeds takes a range or a list, such as 0-4 or 0,3,7, not {text!r}.")
+        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return list(dict.fromkeys(seeds))
+
+
+def run_seeds(seeds: list[int], home: Path, arguments: list[str]) -> None:
+    """Each seed is started with --resume, so a finished one only reports its scores."""
+    from backtrail.run.signals import Interrupted, Signals
+
+    side_by_side = min(len(seeds), usable_cores())
+    environment = {**os.environ, "LOCAL_WORLD_SIZE": str(side_by_side)}  # each takes its share of cores and memory
+    command = [sys.executable, "-m", "backtrail", "train", *arguments, "--resume", "--no-progress"]
+    waiting, failed, told = list(seeds), [], False
+    running: dict[int, subprocess.Popen] = {}
+    with Signals(patient=True) as signals:
+        while running or (waiting and not signals.received):
+            if signals.received and not told:
+                told = True
+                for process in running.values():
+                    process.send_signal(signal.SIGTERM)
+            if waiting and len(running) < side_by_side and not signals.received:
+                seed = waiting.pop(0)
+                own = [f"--seed={seed}", f"--out={home / f'seed-{seed}'}"]
+                running[seed] = subprocess.Popen([*command, *own], env=environment, stdout=subprocess.PIPE, text=True)
+                click.echo(f"seed {seed}: started", err=True)
+                continue
+            time.sleep(0.1)
+            for seed in [seed for seed, process in running.items() if _has_ended(process)]:
+                process = running.pop(seed)
+                for line in process.communicate()[0].splitlines():
+                    click.echo(f"seed {seed}: {line}")
+                if process.returncode:
+                    failed.append(seed)
+                if process.returncode == 2:  # bad input, which the seeds still waiting would meet too
+                    waiting.clear()
+    if signals.received:
+        raise Interrupted("Stopped and saved. Run the same command again to resume.", signals.received)
+    if failed:
+        raise BacktrailError(f"Seed {', '.join(map(str, failed))} failed, as said above. The same command resumes it.")
+
+
+def _has_ended(process: subprocess.Popen) -> bool:
+    try:
+        process.communicate(timeout=0.01)  # reads its output, so that a full pipe never blocks it
+    except subprocess.TimeoutExpired:
+        return False
+    return True

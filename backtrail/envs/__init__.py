@@ -1,0 +1,1 @@
+"""Every kind of environment behind one vector interface."""

@@ -1,0 +1,88 @@
+"""A ready Gymnasium vector environment, in any autoreset mode, behind our interface."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from backtrail.envs.base import Envs, Info, Seeds, Step
+
+
+class ReadyEnvs(Envs):
+    """It stays the caller's: closing this does not close it.
+
+    In next-step mode, an environment that cannot be reset on its own spends one step on resetting. Its lane is
+    then `idle`, and agents leave that step out.
+    """
+
+    def __init__(self, envs: VectorEnv, seed: int | None) -> None:
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space, seed)
+        self.envs = envs
+        # The attribute comes first, because some classes share one `metadata` between all their instances.
+        mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._is_ale = type(envs).__name__ == "AtariVectorEnv"
+        resets_singly = self._is_ale or type(envs) is SyncVectorEnv
+        resets_singly |= type(envs) is AsyncVectorEnv and envs.shared_memory
+        self._resets_by_mask = self.mode is AutoresetMode.DISABLED or (
+            self.mode is AutoresetMode.NEXT_STEP and resets_singly
+        )
+        self.may_idle = self.mode is AutoresetMode.NEXT_STEP and not resets_singly
+        self.reseed_after = 0 if self._resets_by_mask and type(envs) in (SyncVectorEnv, AsyncVectorEnv) else None
+        self._latest: tuple[Any, Info] = (None, {})
+
+    def _reset(self, mask: np.ndarray, seeds: Seeds, partial: bool) -> tuple[Any, Info]:
+        seed: Any = seeds if self.reseed_after is not None else seeds[0]
+        if seed is not None and self.reseed_after is None:
+            seed %= 2**31 - self.num_envs  # it counts up from this one
+        if not partial:
+            self.idle = None
+            self._latest = copy.deepcopy(self.envs.reset(seed=seed))
+        elif mask.any() and self._resets_by_mask:
+            obs, info = self.envs.reset(
+                seed=None if self.reseed_after is None else seed, options={"reset_mask": mask.copy()}
+            )
+            self._latest = copy.deepcopy(obs), _overlay(self._latest[1], info, mask)
+        elif mask.any() and self.may_idle:
+            self.idle = mask.copy()
+            if "action_mask" in self._latest[1]:  # the action will be ignored, but one must be legal
+                self._latest[1]["action_mask"][mask] = 1
+            if isinstance(self._latest[0], dict) and "action_mask" in self._latest[0]:
+                self._latest[0]["action_mask"][mask] = 1
+        return self._latest
+
+    def _send(self, actions: Any) -> None:
+        self._actions = actions
+
+    def _recv(self) -> Step:
+        obs, reward, terminated, truncated, info = self.envs.step(self._actions)
+        self.idle = None
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        ended = terminated | truncated
+        self._latest = obs, info = copy.deepcopy(obs), _overlay({}, info, ended | True)
+        if self.mode is AutoresetMode.SAME_STEP and ended.any():
+            obs = copy.deepcopy(obs)
+            for lane in np.flatnonzero(ended):
+                _set_row(obs, lane, info["final_obs"][lane])
+            info = _overlay(info, info.get("final_info", {}), ended)
+        return obs, np.array(reward, np.float64), terminated, truncated, info
+
+
+def _overlay(old: Info, new: Info, lanes: np.ndarray) -> Info:
+    """A copy of `old`, with the entries of `new` for `lanes`."""
+    merged = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in old.items()}
+    for key, value in new.items():
+        if isinstance(value, np.ndarray) and np.shape(merged.get(key)) == value.shape and value.ndim:
+            merged[key][lanes] = value[lanes]
+        else:
+            merged[key] = value.copy() if isinstance(value, np.ndarray) else value
+    return merged
+
+
+def _set_row(batch: Any, lane: int, row: Any) -> None:
+    if isinstance(batch, np.ndarray):
+        batch[lane] = row
+    else:
+        for key in batch if isinstance(batch, dict) else range(len(batch)):
+            _set_row(batch[key], lane, row[key])

@@ -1,0 +1,24 @@
+"""Explorers pick actions for a whole batch at once, and never pick one that a mask forbids."""
+
+from backtrail.explorers.base import Explorer
+from backtrail.explorers.continuous import AdditiveGaussian, AdditiveOU
+from backtrail.explorers.discrete import (
+    Boltzmann,
+    ConstantEpsilonGreedy,
+    ExponentialDecayEpsilonGreedy,
+    Greedy,
+    LinearDecayEpsilonGreedy,
+    PerEnvEpsilonGreedy,
+)
+
+__all__ = [
+    "AdditiveGaussian",
+    "AdditiveOU",
+    "Boltzmann",
+    "ConstantEpsilonGreedy",
+    "Explorer",
+    "ExponentialDecayEpsilonGreedy",
+    "Greedy",
+    "LinearDecayEpsilonGreedy",
+    "PerEnvEpsilonGreedy",
+]

@@ -1,0 +1,126 @@
+"""Explorers for discrete actions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from backtrail.base.errors import UsageError
+from backtrail.explorers.base import Explorer
+
+
+def best_legal(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    if mask is None:
+        return values.argmax(-1)
+    mask = np.asarray(mask, bool)
+    if not mask.any(-1).all():
+        raise UsageError(
+            f"The action mask of environment {int(mask.any(-1).argmin())} is all false, so no action is legal. "
+            "End the episode there, or allow an action that does nothing."
+        )
+    return np.where(mask, np.maximum(values, np.finfo(np.float32).min), -np.inf).argmax(-1)
+
+
+@dataclass
+class Greedy(Explorer):
+    """Always the best legal action."""
+
+    def select_actions(
+        self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
+    ) -> np.ndarray:
+        return best_legal(values, mask)
+
+
+class EpsilonGreedy(Explorer):
+    """With probability ε a uniformly random legal action, otherwise the best one."""
+
+    def compute_epsilon(self, t: int) -> float:
+        raise NotImplementedError
+
+    def epsilons(self, t: int, n_envs: int) -> float | np.ndarray:
+        return self.compute_epsilon(t)
+
+    def select_actions(
+        self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
+    ) -> np.ndarray:
+        explore = rng.random(len(values)) < self.epsilons(t, len(values))
+        return best_legal(np.where(explore[:, None], rng.random(values.shape), values), mask)
+
+
+@dataclass
+class ConstantEpsilonGreedy(EpsilonGreedy):
+    """ε-greedy with a fixed ε."""
+
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        self._require("epsilon", 0, 1)
+
+    def compute_epsilon(self, t: int) -> float:
+        return self.epsilon
+
+
+@dataclass
+class LinearDecayEpsilonGreedy(EpsilonGreedy):
+    """ε moves in a straight line from `start_epsilon` to `end_epsilon` over `decay_steps`, then stays."""
+
+    start_epsilon: float
+    end_epsilon: float
+    decay_steps: int
+
+    def __post_init__(self) -> None:
+        self._require("start_epsilon", 0, 1)
+        self._require("end_epsilon", 0, 1)
+        self._require("decay_steps")
+
+    def compute_epsilon(self, t: int) -> float:
+        if t >= self.decay_steps:
+            return self.end_epsilon
+        return self.start_epsilon + (self.end_epsilon - self.start_epsilon) * t / self.decay_steps
+
+
+@dataclass
+class ExponentialDecayEpsilonGreedy(EpsilonGreedy):
+    """`ε = max(start_epsilon · decay^t, end_epsilon)`."""
+
+    start_epsilon: float
+    end_epsilon: float
+    decay: float
+
+    def __post_init__(self) -> None:
+        self._require("start_epsilon", 0, 1)
+        self._require("end_epsilon", 0, 1)
+        self._require("decay", 0, 1, above=True)
+
+    def compute_epsilon(self, t: int) -> float:
+        return max(self.start_epsilon * self.decay**t, self.end_epsilon)
+
+
+@dataclass
+class PerEnvEpsilonGreedy(EpsilonGreedy):
+    """R2D2's spread: environment i of N has `ε = epsilon^(1 + alpha·i/(N − 1))`."""
+
+    epsilon: float = 0.4
+    alpha: float = 7.0
+
+    def __post_init__(self) -> None:
+        self._require("epsilon", 0, 1)
+        self._require("alpha")
+
+    def epsilons(self, t: int, n_envs: int) -> np.ndarray:
+        return self.epsilon ** (1 + self.alpha * np.arange(n_envs) / max(n_envs - 1, 1))
+
+
+@dataclass
+class Boltzmann(Explorer):
+    """Samples from `softmax(values / T)` over the legal actions."""
+
+    T: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._require("T", above=True)
+
+    def select_actions(
+        self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
+    ) -> np.ndarray:
+        # The Gumbel-max trick needs no exponential, so large values cannot overflow.
+        return best_legal(values + self.T * rng.gumbel(size=values.shape), mask)

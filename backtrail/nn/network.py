@@ -1,0 +1,82 @@
+"""The network that agents call: a torso, perhaps a recurrent core, and a head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backtrail.nn.cores import Core, Previous
+
+Obs = tuple[Tensor, ...]  # one tensor for each leaf of the observation space
+Output = tuple[Tensor, Tensor, Tensor]
+
+
+class Network(nn.Module):
+    """`(obs[T, B], state[B, S]) -> (output[T, B, A], embedding[T, B, E], state)`. Feed-forward, S is 0."""
+
+    state_size: int
+    embedding_size: int
+    bf16 = False
+    reads_previous = False  # whether `forward` uses the previous action and reward
+    has_modes = True  # whether train() and eval() may behave differently
+
+    @property
+    def model(self) -> nn.Module:
+        """The module whose weights are saved as model.pt."""
+        return self
+
+    @property
+    def readout(self) -> Callable[[Tensor], Tensor] | None:
+        """The function from an embedding to the output, if the network has one."""
+        raise NotImplementedError
+
+    def forward(self, obs: Obs | Tensor, state: Tensor | None = None, previous: Previous | None = None) -> Output:
+        obs = (obs,) if isinstance(obs, Tensor) else obs
+        if state is None:
+            state = torch.zeros(obs[0].shape[1], self.state_size, device=obs[0].device)
+        return self.unroll(obs, state, previous)
+
+    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+        raise NotImplementedError
+
+    def step(self, obs: Obs) -> tuple[Tensor, Tensor]:
+        """Output and embedding for `obs[B]`, without the cost of a time axis. For feed-forward networks."""
+        output, embedding, _ = self(tuple(x[None] for x in obs))
+        return output[0], embedding[0]
+
+    def in_precision(self, function: Callable[..., Any], obs: Obs, *more: Any) -> Any:
+        if not self.bf16:
+            return function(obs, *more)
+        with torch.autocast(obs[0].device.type, torch.bfloat16):
+            return function(obs, *more)
+
+    def set_training(self, training: bool) -> None:
+        if self.has_modes and self.training != training:
+            self.train(training)
+
+
+class ComposedNetwork(Network):
+    """Only the torso runs in bf16. Values differ by far less than its three digits, so core and head stay fp32."""
+
+    def __init__(self, torso: nn.Module, size: int, core: Core | None, head: nn.Module, has_modes: bool) -> None:
+        super().__init__()
+        self.torso, self.core, self.head = torso, core, head
+        self.embedding_size, self.has_modes = size, has_modes
+        self.state_size = core.state_size if core else 0
+        self.reads_previous = bool(core and core.n_actions)
+
+    @property
+    def readout(self) -> nn.Module:
+        return self.head
+
+    def step(self, obs: Obs) -> tuple[Tensor, Tensor]:
+        embedding = self.in_precision(self.torso, obs).float()
+        return self.head(embedding), embedding
+
+    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+        features = self.in_precision(self.torso, tuple(x.flatten(0, 1) for x in obs))
+        embedding = features.float().unflatten(0, obs[0].shape[:2])
+        if self.core is not None:
+            embedding, state = self.core(embedding, state, previous)
+        return self.head(embedding), embedding, state

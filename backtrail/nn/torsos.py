@@ -1,0 +1,145 @@
+"""Torsos: from a batch of stored observations to one feature vector each."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from backtrail.base.observations import Leaf, ObservationLayout
+
+SMALL_FRAME = 42
+SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
+
+
+class Pixels(nn.Module):
+    """Stored frames to channels-last floats.
+
+    With `centred`, each pixel's typical value is subtracted, so that what moves stands out from the background.
+    That value is measured once, when learning starts, and is saved and exported with the weights.
+    """
+
+    background: Tensor
+    calibrated: Tensor
+
+    def __init__(self, leaf: Leaf, centred: bool) -> None:
+        super().__init__()
+        self.centred = centred
+        self.gain = (16.0 if centred else 1.0) / leaf.scale
+        if centred:
+            self.register_buffer("background", torch.zeros(1, *leaf.shape))
+            self.register_buffer("calibrated", torch.zeros(()))
+
+    def calibrate(self, frames: Tensor) -> None:
+        self.background.copy_(frames.median(0, keepdim=True).values)
+        self.calibrated.fill_(1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = frames.to(torch.float32, memory_format=torch.channels_last, copy=True)
+        return (x.sub_(self.background) if self.centred else x).mul_(self.gain)
+
+
+class FlattenChannelsLast(nn.Module):
+    """Flattens in the order that the values already lie in memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+class Flat(nn.Module):
+    """A vector leaf as floats, or a categorical one as one-hot vectors side by side."""
+
+    offsets: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.entries, self.scale, self.one_hot = math.prod(leaf.shape), leaf.scale, leaf.kind == "category"
+        self.size = int(leaf.sizes.sum()) if self.one_hot else self.entries
+        if self.one_hot:
+            offsets = np.cumsum(leaf.sizes.ravel()) - leaf.sizes.ravel()
+            self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 2:
+            x = x.reshape(-1, self.entries)
+        if self.one_hot:
+            return x.new_zeros((x.shape[0], self.size), dtype=torch.float32).scatter(1, x + self.offsets, 1.0)
+        return x.float() if self.scale == 1 else x / self.scale
+
+
+class BuiltinTorso(nn.Module):
+    """An encoder for each leaf of the observation, then dense layers over their joined outputs."""
+
+    def __init__(self, layout: ObservationLayout, model: str, hidden_size: int | None) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(
+            _convolutions(leaf, model) if leaf.kind == "image" else Flat(leaf) for leaf in layout.leaves
+        )
+        with torch.no_grad():
+            width = sum(encoder(blank(leaf, 1)).shape[1] for encoder, leaf in zip(self.encoders, layout.leaves))
+        if not layout.has_images:
+            self.size = size = hidden_size or 128
+            dense = [nn.Linear(width, size), nn.ReLU(True), nn.Linear(size, size), nn.LayerNorm(size)]
+        elif model == "small":
+            self.size = hidden_size or (256 if width_of_images(layout) >= SMALL_FROM else 128)
+            dense = [nn.LayerNorm(width), nn.Linear(width, self.size), nn.LayerNorm(self.size)]
+        else:
+            self.size = hidden_size or (512 if model == "nature" else 256)
+            dense = [nn.Linear(width, self.size)]
+        self.dense = nn.Sequential(*dense, nn.ReLU(True))
+
+    def forward(self, obs: tuple[Tensor, ...]) -> Tensor:
+        parts = [encoder(x) for encoder, x in zip(self.encoders, obs)]
+        return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+    def uncalibrated(self) -> dict[int, Pixels]:
+        """By leaf, the inputs that have yet to measure their background."""
+        return {
+            index: module
+            for index, encoder in enumerate(self.encoders)
+            for module in encoder.modules()
+            if isinstance(module, Pixels) and module.centred and not module.calibrated
+        }
+
+
+def width_of_images(layout: ObservationLayout) -> int:
+    """The shorter side of the largest image as it is stored, or 0 where there is none."""
+    return max((min(leaf.shape[1:]) for leaf in layout.leaves if leaf.kind == "image"), default=0)
+
+
+def blank(leaf: Leaf, *batch_shape: int) -> Tensor:
+    return torch.from_numpy(np.zeros((*batch_shape, *leaf.shape), leaf.dtype))
+
+
+def _convolutions(leaf: Leaf, model: str) -> nn.Sequential:
+    channels = leaf.shape[0]
+    layers: list[nn.Module] = []
+    if model == "impala":
+        for width in (16, 32, 32):
+            layers += [
+                nn.Conv2d(channels, width, 3, padding=1),
+                nn.MaxPool2d(3, 2, 1),
+                Residual(width),
+                Residual(width),
+            ]
+            channels = width
+        return nn.Sequential(Pixels(leaf, centred=False), *layers, nn.ReLU(), FlattenChannelsLast())
+    is_screen = min(leaf.shape[1:]) >= SMALL_FROM
+    # Each is (channels, kernel, stride).
+    if model == "nature":
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    else:
+        plan = [(32, 6, 4), (32, 4, 2)] if is_screen else [(16, 3, 1)]
+    for width, kernel, stride in plan:
+        layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU(True)]
+        channels = width
+    return nn.Sequential(Pixels(leaf, centred=model == "small" and is_screen), *layers, FlattenChannelsLast())

@@ -1,0 +1,17 @@
+"""Replay priorities."""
+
+import numpy as np
+
+
+def mixed_priority(error: np.ndarray, valid: np.ndarray, eta: float) -> np.ndarray:
+    """R2D2's `η·max|δ| + (1 − η)·mean|δ|` over the valid steps of each window. [T, B] to [B]."""
+    size = np.where(valid, np.abs(error), 0)
+    if len(size) == 1:
+        return size[0]
+    return eta * size.max(0) + (1 - eta) * size.sum(0) / np.maximum(valid.sum(0), 1)
+
+
+def importance_weights(mass: np.ndarray, beta: float, by_mean: bool = False) -> np.ndarray:
+    """`(N·P(i))^−β`, scaled so that the batch's largest weight, or its mean, is 1. `mass` is proportional to P."""
+    weights = (mass.min() / mass) ** beta
+    return (weights / weights.mean() if by_mean else weights).astype(np.float32)

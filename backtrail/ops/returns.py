@@ -1,0 +1,33 @@
+"""Discounted sums of rewards."""
+
+import numpy as np
+
+
+def n_step_returns(
+    reward: np.ndarray, terminal: np.ndarray, valid: np.ndarray, gamma: float, n: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each t: `r_t + γ r_{t+1} + … + γ^(k−1) r_{t+k−1}`, the bootstrap's factor, and k.
+
+    Inputs are [T + n − 1, B] and outputs [T, B]. k is n unless the valid steps run out or one is terminal.
+    The factor is γ^k, or 0 after a terminal step.
+    """
+    length = len(reward) - n + 1
+    ahead = np.arange(n)[:, None] + np.arange(length)  # [n, T]
+    counted = valid[ahead]
+    ends = terminal[ahead] & counted
+    if n > 1:
+        counted[1:] &= ~ends[:-1]
+        np.logical_and.accumulate(counted, out=counted)
+    powers = (gamma ** np.arange(n + 1)).astype(np.float32)
+    returns = (reward[ahead] * counted * powers[:n, None, None]).sum(0)
+    k = counted.sum(0)
+    return returns, powers[k] * ~(ends & counted).any(0), k
+
+
+def reward_to_go(reward: np.ndarray, discount: np.ndarray, bootstrap: np.ndarray) -> np.ndarray:
+    """`G_t = r_t + discount_t · G_{t+1}` over [T, B], from `G_T = bootstrap`."""
+    returns = np.empty(reward.shape, np.float64)
+    following = bootstrap
+    for t in reversed(range(len(reward))):
+        following = returns[t] = reward[t] + discount[t] * following
+    return returns

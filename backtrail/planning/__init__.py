@@ -1,0 +1,1 @@
+"""EVA: the neighbour index, the trajectory planner and the value buffer."""

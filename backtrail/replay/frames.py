@@ -1,0 +1,129 @@
+"""A column of observations that keeps each frame of a stack once, if the data turns out to be stacked."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from backtrail.base.errors import UsageError
+from backtrail.base.machine import usable_memory
+from backtrail.base.state import Stateful
+from backtrail.nn.device import upload
+
+BLANK, LOST = -1, -2  # in `back`: a frame of zeros, and a frame that no row holds
+MAX_STACK = 16
+
+
+def require_memory(needed: int, capacity: int, device: torch.device | None) -> None:
+    on_gpu = device is not None and device.type == "cuda"
+    available = torch.cuda.mem_get_info(device)[0] if on_gpu else usable_memory()
+    if needed > available:
+        raise UsageError(
+            f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB, but this {'GPU' if on_gpu else 'machine'} "
+            f"has {available / 1e9:,.1f} GB. Set replay_capacity to {int(0.7 * capacity * available / needed):,} or less."
+        )
+
+
+def may_be_stacked(shape: tuple[int, ...], frame_stack: int | str) -> bool:
+    if frame_stack == "auto":
+        return len(shape) == 3 and 1 < shape[0] <= MAX_STACK
+    return len(shape) > 1 and 1 < shape[0] == frame_stack <= MAX_STACK
+
+
+class FrameColumn(Stateful):
+    """One leaf of the observations, for every row of the store.
+
+    While `stacked`, a row holds only its newest frame, and `back[row, k]` says how many rows ago its k-th frame
+    was the newest. A row that cannot be put together that way is kept whole, on the side. If many are, the data
+    is no stack after all and the column unpacks itself. So a wrong guess costs time, never data.
+    """
+
+    state_fields = ("pool", "back", "whole", "last", "written")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype, size: int, lanes: int, stacked: bool, device: torch.device | None
+    ) -> None:
+        self.shape, self.dtype, self.size, self.lanes, self.device = shape, dtype, size, lanes, device
+        self.history = shape[0] - 1 if stacked else 0  # how many earlier rows a row may lean on
+        self.last = np.zeros((lanes, *shape), dtype)  # each lane's newest observation
+        self.written = 0
+        self._allocate(stacked)
+
+    def _allocate(self, stacked: bool) -> None:
+        self.stacked = stacked
+        shape = (self.size + 1, *self.shape[1:]) if stacked else (self.size, *self.shape)  # the extra frame is blank
+        self.pool: Any = np.zeros(shape, self.dtype)
+        if self.device is not None:
+            self.pool = torch.zeros(shape, dtype=torch.from_numpy(self.last).dtype, device=self.device)
+        self.back = np.zeros((self.size, self.shape[0]) if stacked else 0, np.int8)
+        self.whole: dict[int, np.ndarray] = {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.stacked and state["back"].shape == (0,):
+            self._allocate(stacked=False)
+        super().load_state_dict(state)
+
+    def differs_from_last(self, values: np.ndarray) -> np.ndarray:
+        return (values != self.last).reshape(self.lanes, -1).any(1)
+
+    def write(self, lanes: np.ndarray | slice, slots: np.ndarray, values: np.ndarray, first: bool) -> None:
+        """`first` says that these observations start episodes."""
+        if self.stacked:
+            self._write_stacked(lanes, slots, values, first)
+        else:
+            self._put(slots, values)
+        self.last[lanes] = values
+
+    def read(self, slots: np.ndarray) -> Any:
+        """An array, or a tensor if the column lives on a device: [*slots.shape, *shape]."""
+        if not self.stacked:
+            return self._take(slots)
+        back = self.back[slots]
+        sources = np.where(back < 0, self.size, (slots[..., None] - back * np.int64(self.lanes)) % self.size)
+        values = self._take(sources)
+        if self.whole:
+            for index in map(tuple, np.argwhere((back == LOST).any(-1))):
+                values[index] = self._moved(self.whole[int(slots[index])])
+        return values
+
+    def _write_stacked(self, lanes: np.ndarray | slice, slots: np.ndarray, values: np.ndarray, first: bool) -> None:
+        count, depth = len(slots), self.shape[0]
+        frames = values.reshape(count, depth, -1)
+        back = np.zeros((count, depth), np.int8)
+        shifted = np.zeros(count, bool)
+        if not first:
+            shifted = (frames[:, :-1] == self.last[lanes].reshape(frames.shape)[:, 1:]).all((1, 2))
+            before = self.back[(slots - self.lanes) % self.size, 1:]
+            back[:, :-1] = before + (before >= 0)
+        if not shifted.all():
+            other = frames[~shifted]
+            repeats = (other[:, :-1] == other[:, -1:]).all(2)
+            back[~shifted, :-1] = np.where(repeats, 0, np.where(other[:, :-1].any(2), LOST, BLANK))
+        if self.whole:
+            for slot in slots[(self.back[slots] == LOST).any(1)]:
+                del self.whole[int(slot)]
+        for index in np.flatnonzero((back == LOST).any(1)):
+            self.whole[int(slots[index])] = values[index].copy()
+        self.back[slots] = back
+        self._put(slots, values[:, -1])
+        self.written = max(self.written, int(slots.max()) + 1)
+        if len(self.whole) > min(depth * self.lanes + self.written // 4, self.size // 2):
+            self._unpack()
+
+    def _unpack(self) -> None:
+        require_memory(self.size * self.last[0].nbytes, self.size, self.device)
+        packed = object.__new__(FrameColumn)
+        vars(packed).update(vars(self))
+        self._allocate(stacked=False)
+        for start in range(0, self.written, 1024):
+            slots = np.arange(start, min(start + 1024, self.written))
+            self.pool[slots[0] : slots[-1] + 1] = packed.read(slots)
+
+    def _moved(self, array: np.ndarray) -> Any:
+        return array if self.device is None else upload(np.ascontiguousarray(array), self.device)
+
+    def _put(self, slots: np.ndarray, values: np.ndarray) -> None:
+        self.pool[self._moved(slots)] = self._moved(values)
+
+    def _take(self, slots: np.ndarray) -> Any:
+        return self.pool.take(slots, 0) if self.device is None else self.pool[self._moved(slots)]

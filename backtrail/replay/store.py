@@ -1,0 +1,176 @@
+"""One time-major ring of raw steps, with a lane for each environment."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from backtrail.base.observations import Arrays
+from backtrail.base.state import Stateful
+from backtrail.replay.frames import FrameColumn, may_be_stacked, require_memory
+
+Spec = tuple[tuple[int, ...], Any]  # the shape and dtype of one row
+_ALL = slice(None)
+
+
+class Steps(NamedTuple):
+    """What followed B rows, for T steps. Past its last valid step, a trajectory repeats its last row."""
+
+    slots: np.ndarray  # [T + 1, B]
+    valid: np.ndarray  # [T, B], and so are the rest
+    action: np.ndarray
+    reward: np.ndarray
+    terminal: np.ndarray
+
+    def trimmed(self) -> "Steps":
+        """Without the time steps at which no trajectory is valid."""
+        length = max(int(self.valid.any(1).sum()), 1)
+        return Steps(self.slots[: length + 1], *(array[:length] for array in self[1:]))
+
+
+class Store(Stateful):
+    """A row is an observation and, once `acted` is set, the action taken there and what it paid.
+
+    An episode's last observation has a row of its own, and so has each lane's newest. Neither is `acted`, which
+    is all that it takes to stop a trajectory at an episode's end and at the write position.
+
+    A row's id is `lane + lanes × (rows that the lane has written before)`. Ids only grow, the next step of an
+    episode is `id + lanes`, and the row lies in slot `id % size` until the ring comes round.
+    """
+
+    state_fields = (
+        *("newest", "episode_start", "open", "steps"),
+        *("action", "reward", "terminal", "acted", "age", "obs", "columns"),
+    )
+
+    def __init__(
+        self,
+        capacity: int,
+        lanes: int,
+        obs_specs: Sequence[Spec],
+        columns: Mapping[str, Spec] | None = None,
+        *,
+        frame_stack: int | str = "auto",
+        device: torch.device | None = None,
+    ) -> None:
+        """`columns` are further values that the caller keeps for each row. `device` holds the observations."""
+        self.lanes, self.rows = lanes, math.ceil(capacity / lanes)
+        self.size = size = self.rows * lanes
+        columns = columns or {}
+        stacked = [may_be_stacked(shape, frame_stack) for shape, _ in obs_specs]
+        obs_bytes = sum(_bytes((shape[1:] if once else shape, kind)) for (shape, kind), once in zip(obs_specs, stacked))
+        other_bytes = 18 + sum(map(_bytes, columns.values()))
+        require_memory(size * (obs_bytes + (other_bytes if device is None else 0)), capacity, device)
+
+        self.obs = [FrameColumn(*spec, size, lanes, once, device) for spec, once in zip(obs_specs, stacked)]
+        self.columns = {name: np.zeros((size, *shape), dtype) for name, (shape, dtype) in columns.items()}
+        self.action = np.zeros(size, np.int32)
+        self.reward = np.zeros(size, np.float32)
+        self.terminal = np.zeros(size, bool)  # no bootstrap after this step; a lost life may set it mid-episode
+        self.acted = np.zeros(size, bool)
+        self.age = np.zeros(size, np.int32)  # steps since the episode began
+        self.history = max((column.history for column in self.obs), default=0)
+        self.lane_ids = np.arange(lanes)
+        self.newest = self.lane_ids - lanes
+        self.episode_start = self.lane_ids.copy()
+        self.open = np.zeros(lanes, bool)  # whether the lane's newest row awaits an action
+        self.steps = 0  # transitions ever stored
+
+    def __len__(self) -> int:
+        """The number of transitions held."""
+        return int(np.count_nonzero(self.acted))
+
+    @property
+    def newest_slots(self) -> np.ndarray:
+        return self.newest % self.size
+
+    @property
+    def extent(self) -> int:
+        """Slots from here on have never been written."""
+        return min(int(self.newest.max()) // self.lanes + 1, self.rows) * self.lanes
+
+    @property
+    def wrapped(self) -> bool:
+        return bool(self.newest.max() >= self.size)
+
+    def floor(self, margin: int = 0) -> np.ndarray:
+        """For each lane, the first id that is still held along with the `margin` rows before it."""
+        oldest = self.newest - (self.size - self.lanes)
+        return np.where(oldest > self.lane_ids, oldest + margin * self.lanes, self.lane_ids)
+
+    def ids_of(self, slots: np.ndarray) -> np.ndarray:
+        newest = self.newest[slots % self.lanes]
+        return newest - (newest - slots) % self.size
+
+    def arrive(self, obs: Arrays) -> np.ndarray:
+        """Make `obs` each lane's newest row, and say in which lanes it begins an episode.
+
+        An observation that is not the one the lane's last step led to means that the environment was reset
+        without notice. The episode before it then counts as truncated.
+        """
+        begins = ~self.open
+        for column, values in zip(self.obs, obs):
+            begins |= column.differs_from_last(values)
+        if begins.any():
+            lanes = np.flatnonzero(begins)
+            self._append(lanes, tuple(values[lanes] for values in obs), None)
+            self.episode_start[lanes] = self.newest[lanes]
+            self.open[lanes] = True
+        return begins
+
+    def add(
+        self,
+        action: np.ndarray,
+        reward: np.ndarray,
+        terminal: np.ndarray,
+        ended: np.ndarray,
+        next_obs: Arrays,
+        idle: np.ndarray | None = None,
+    ) -> None:
+        """Record one step from each lane's newest row. `idle` lanes made none, and start afresh."""
+        lanes: Any = _ALL
+        if idle is not None:
+            lanes, ended = np.flatnonzero(~idle), ended | idle
+            next_obs = tuple(values[lanes] for values in next_obs)
+        slots = self.newest[lanes] % self.size
+        if len(slots):
+            self.action[slots] = action[lanes]
+            self.reward[slots] = reward[lanes]
+            self.terminal[slots] = terminal[lanes]
+            self.acted[slots] = True
+            self._append(lanes, next_obs, self.age[slots] + 1)
+        self.open = ~ended
+        self.steps += len(slots)
+
+    def follow(self, starts: np.ndarray, length: int) -> Steps:
+        """The next `length` steps from each of the rows `starts`, as far as its episode is stored."""
+        offsets = np.arange(0, (length + 1) * self.lanes, self.lanes)[:, None]
+        slots = (starts + offsets) % self.size
+        valid = self.acted[slots[:-1]]
+        if not valid.all():
+            np.logical_and.accumulate(valid, out=valid)
+            slots = (starts + np.minimum(offsets, valid.sum(0) * self.lanes)) % self.size
+        taken = slots[:-1]
+        return Steps(slots, valid, self.action[taken], self.reward[taken], self.terminal[taken])
+
+    def read(self, slots: np.ndarray) -> tuple[Any, ...]:
+        return tuple([column.read(slots) for column in self.obs])
+
+    def previous(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The action and reward that led to each row: −1 and 0 at an episode's start."""
+        before, started = (slots - self.lanes) % self.size, self.age[slots] > 0
+        return np.where(started, self.action[before], -1), self.reward[before] * started
+
+    def _append(self, lanes: Any, obs: Arrays, age: np.ndarray | None) -> None:
+        self.newest[lanes] += self.lanes
+        slots = self.newest[lanes] % self.size
+        self.acted[slots] = False
+        self.age[slots] = 0 if age is None else age
+        for column, values in zip(self.obs, obs):
+            column.write(lanes, slots, values, first=age is None)
+
+
+def _bytes(spec: Spec) -> int:
+    return math.prod(spec[0]) * np.dtype(spec[1]).itemsize

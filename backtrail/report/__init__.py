@@ -1,0 +1,1 @@
+"""Reading logs, statistics and plots."""

@@ -1,0 +1,133 @@
+"""Scoring an agent."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from backtrail.base.errors import UsageError
+from backtrail.base.machine import usable_cores
+from backtrail.base.seeding import derive_seed
+from backtrail.envs.base import Envs
+from backtrail.envs.make import is_atari, is_instance, open_envs, size_of
+from backtrail.nn.device import seeded_torch
+from backtrail.report.statistics import mean_interval
+from backtrail.run.foreign import fitted_to, is_batched, require_agent
+from backtrail.run.player import Player
+from backtrail.run.tuning import threads_for, torch_threads
+from backtrail.settings.run import EPISODE_CAP, EnvSettings, EvalSettings
+
+MOST_SIDE_BY_SIDE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """Each episode's unclipped return and length. `cut` of them were stopped at `max_episode_steps`."""
+
+    returns: list[float]
+    lengths: list[int]
+    cut: int
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% confidence interval of the mean, by Student's t."""
+        return mean_interval(self.returns)
+
+    def __str__(self) -> str:
+        count = len(self.returns)
+        text = f"{self.mean:.2f} over {count} episode{'s' * (count != 1)}"
+        if count > 1:
+            text += " (95% interval {:.2f} to {:.2f})".format(*self.interval)
+        return text + (f"; {self.cut} cut at the step cap" if self.cut else "")
+
+
+def evaluate(
+    agent: Any,
+    env: Any,
+    episodes: int = 10,
+    policy: str | None = None,
+    *,
+    n_envs: int | None = None,
+    seed: int = 0,
+    explorer: Any = None,
+    max_episode_steps: int = EPISODE_CAP,
+    **env_options: Any,
+) -> Evaluation:
+    """Play whole episodes with the "greedy" or the "stochastic" policy. Training is not affected.
+
+    A stochastic Q-agent has ε = 0.01, or follows `explorer`. `env` and `env_options` are as in `make_env`.
+    """
+    require_agent(agent)
+    if explorer is not None and policy == "greedy":
+        raise UsageError("An explorer makes the policy stochastic. Pass policy='stochastic', or no explorer.")
+    chosen: Any = policy or ("greedy" if explorer is None else "stochastic")
+    settings = EvalSettings(
+        episodes=episodes, policy=chosen, n_envs=n_envs, seed=seed, max_episode_steps=max_episode_steps
+    )
+    options = options_for(agent, env, EnvSettings(**env_options))
+    with evaluation_envs(agent, env, settings, options) as envs, torch_threads(threads_for(agent)):
+        return play(fitted_to(agent, envs), envs, settings, explorer)
+
+
+def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
+    """Unless told otherwise, a game stacks as many frames as the agent was made for."""
+    shape = getattr(getattr(agent, "observation_space", None), "shape", None) or ()
+    if options.frame_stack is None and is_atari(env) and shape[1:] == (84, 84):
+        return options.updated({"frame_stack": shape[0]})
+    return options
+
+
+@contextlib.contextmanager
+def evaluation_envs(agent: Any, env: Any, settings: EvalSettings, options: EnvSettings) -> Iterator[Envs]:
+    rounds = -(-settings.episodes // (settings.n_envs or (MOST_SIDE_BY_SIDE if is_batched(agent) else 1)))
+    n_envs = size_of(env) or -(-settings.episodes // rounds)  # no more than the last round needs
+    with opened(env, n_envs, settings.seed, options, usable_cores()) as envs:
+        yield envs
+
+
+@contextlib.contextmanager
+def opened(env: Any, n_envs: int, seed: int, options: EnvSettings, threads: int) -> Iterator[Envs]:
+    """Environments that are closed afterwards, unless they are the caller's."""
+    envs = open_envs(env, n_envs, seed, options, threads)
+    try:
+        yield envs
+    finally:
+        if not is_instance(env):
+            envs.close()
+
+
+def play(
+    agent: Any, envs: Envs, settings: EvalSettings, explorer: Any = None, check: Callable[[], None] | None = None
+) -> Evaluation:
+    """Episodes are played in rounds of one for each environment, and each is played to its end.
+
+    So the episodes that count are chosen before they start. Taking the first to finish would favour short ones.
+    `check` is called at every step, and may raise.
+    """
+    player, lanes, seed = Player(envs), envs.num_envs, settings.seed
+    returns, lengths, cut = np.zeros(settings.episodes), np.zeros(settings.episodes, np.int64), 0
+    for first in range(0, settings.episodes, lanes):
+        episode = first + np.arange(lanes)
+        playing = episode < settings.episodes
+        player.reset([derive_seed(seed, "episode", int(index)) for index in episode])
+        with agent.eval_mode(settings.policy, explorer, derive_seed(seed, "round", first)), seeded_torch(seed):
+            for step in range(1, settings.max_episode_steps + 1):
+                at_cap = step == settings.max_episode_steps
+                ended = player.step(agent.batch_act(player.obs, player.mask), agent, last=playing & (not at_cap))
+                done = playing & (ended | at_cap)
+                returns[episode[done]], lengths[episode[done]] = player.scores[done], player.lengths[done]
+                cut += int((done & (~ended | player.truncated & envs.truncation_is_a_cap)).sum())
+                playing &= ~done
+                if not playing.any():
+                    break
+                if ended.any():
+                    player.reset(None, ended)
+                if check is not None:
+                    check()
+    return Evaluation(returns.tolist(), lengths.tolist(), cut)

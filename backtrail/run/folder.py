@@ -1,0 +1,64 @@
+"""A run folder: claiming it, and writing what it holds."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from backtrail.base.errors import RunExistsError, UsageError
+from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
+
+CONTENTS = ("config.json", "scores.txt", "episodes.csv", "curve.png", "best", "final", "checkpoint")
+
+
+def saved_config(outdir: Path, resume: bool) -> dict[str, Any] | None:
+    """The config of the run to go on with, or None to start one. A run is never written over."""
+    if outdir.exists() and not outdir.is_dir():
+        raise UsageError(f"{outdir} is a file. Give a folder for the run.")
+    found = [name for name in CONTENTS if (outdir / name).exists()]
+    if not found:
+        return None
+    if not resume:
+        raise RunExistsError(
+            f"{outdir} already holds a run. Go on with it (--resume, resume=True), or choose another folder."
+        )
+    if "config.json" not in found:
+        raise RunExistsError(
+            f"{outdir} holds {found[0]} but no config.json, so it cannot be resumed. Choose another folder."
+        )
+    return read_json(outdir / "config.json")
+
+
+@contextlib.contextmanager
+def locked(outdir: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so a killed run leaves none behind."""
+    lock = filelock.FileLock(outdir / ".lock")
+    with writing(outdir):
+        outdir.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(timeout=2)  # a killed run's environment processes take a moment to notice
+    except filelock.Timeout:
+        raise RunExistsError(
+            f"Another process is training in {outdir}. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def save_agent(agent: Any, folder: Path) -> None:
+    with atomic_folder(folder) as partial:
+        agent.save(partial)
+
+
+def is_complete(outdir: Path, t: int) -> bool:
+    """Whether final/ and the curve were written after the agent's step `t`."""
+    described = outdir / "final" / "agent.json"
+    return described.exists() and read_json(described)["t"] == t
+
+
+def has_final(outdir: Path) -> bool:
+    return surviving_folder(outdir / "final").exists()

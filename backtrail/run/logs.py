@@ -1,0 +1,101 @@
+"""scores.txt, episodes.csv and TensorBoard."""
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from backtrail.base.errors import import_extra
+from backtrail.base.files import writing
+from backtrail.run.evaluation import Evaluation
+from backtrail.run.hooks import Episode
+
+PFRL_COLUMNS = ("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min")
+OUR_COLUMNS = ("stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
+
+
+class LogFile:
+    """Lines are appended. A resumed run first cuts off what was written after its checkpoint."""
+
+    def __init__(self, path: Path, header: str, position: int) -> None:
+        self.path = path
+        with writing(path):
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+            if self._file.tell() < position:
+                warnings.warn(f"{path} has lost lines since the checkpoint. New ones are added.", stacklevel=2)
+            self._file.truncate(min(self._file.tell(), position))
+        if self._file.seek(0, os.SEEK_END) == 0:
+            self.write(header + "\n")
+
+    def write(self, text: str) -> None:
+        data = text.encode()
+        with writing(self.path):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def sync(self) -> int:
+        """Put it all on disk, and return its length."""
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+        return self._file.tell()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def require_tensorboard() -> Any:
+    import_extra("tensorboard", "tensorboard")
+    return import_extra("torch.utils.tensorboard", "tensorboard")
+
+
+class Logs:
+    def __init__(self, outdir: Path, statistics: list[str], positions: list[int], tensorboard: bool, t: int) -> None:
+        self._scores = LogFile(
+            outdir / "scores.txt", "\t".join([*PFRL_COLUMNS, *statistics, *OUR_COLUMNS]), positions[0]
+        )
+        self._episodes = LogFile(outdir / "episodes.csv", "steps,return,length", positions[1])
+        with open(outdir / "scores.txt") as file:  # a resumed run keeps the columns that it began with
+            self._columns = file.readline().rstrip("\n").split("\t")
+        self._board = (
+            require_tensorboard().SummaryWriter(outdir / "tensorboard", purge_step=t + 1) if tensorboard else None
+        )
+
+    def episodes(self, episodes: list[Episode]) -> None:
+        self._episodes.write("".join(f"{t},{score!r},{length}\n" for t, score, length in episodes))
+        for t, score, length in episodes if self._board else ():
+            self._scalars("train", t, {"return": score, "length": length})
+
+    def evaluation(
+        self, progress: tuple[int, int, float], greedy: Evaluation, stochastic: Evaluation, statistics: dict[str, Any]
+    ) -> None:
+        """`progress` is the steps, episodes and seconds so far. PFRL's columns describe the greedy policy."""
+        returns = greedy.returns
+        summary = (greedy.mean, float(np.median(returns)), _stdev(returns), max(returns), min(returns))
+        ours = dict(zip(OUR_COLUMNS, (stochastic.mean, _stdev(stochastic.returns), greedy.cut, stochastic.cut)))
+        row = {**statistics, **dict(zip(PFRL_COLUMNS, (*progress, *summary))), **ours}
+        self._scores.write("\t".join(str(row.get(name, "nan")) for name in self._columns) + "\n")
+        if self._board:
+            self._scalars("eval", progress[0], {"mean": greedy.mean, **ours})
+            self._scalars("agent", progress[0], statistics)
+
+    def sync(self) -> list[int]:
+        if self._board:
+            self._board.flush()
+        return [self._scores.sync(), self._episodes.sync()]
+
+    def close(self) -> None:
+        for part in filter(None, (self._scores, self._episodes, self._board)):
+            part.close()
+
+    def _scalars(self, prefix: str, t: int, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if self._board and value is not None and np.isfinite(value):
+                self._board.add_scalar(f"{prefix}/{name}", value, t)
+
+
+def _stdev(values: list[float]) -> float:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else 0.0

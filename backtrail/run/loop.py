@@ -1,0 +1,234 @@
+"""The training loop: step, log, evaluate and checkpoint."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from backtrail.base.group import Group
+from backtrail.base.seeding import derive_seed
+from backtrail.base.state import Stateful
+from backtrail.envs.base import Envs
+from backtrail.run.checkpoints import Checkpoints
+from backtrail.run.evaluation import Evaluation, play
+from backtrail.run.folder import save_agent
+from backtrail.run.foreign import ForeignAgent
+from backtrail.run.hooks import Episode, StopTraining
+from backtrail.run.logs import Logs
+from backtrail.run.progress import ProgressBar
+from backtrail.run.signals import Interrupted, Signals
+from backtrail.run.trail import Trail
+from backtrail.settings.run import EvalSettings, RunSettings
+
+AUTO_SECONDS, AUTO_SHARE = 30.0, 0.02  # "auto" checkpoints come this often, unless that takes more than this share
+MEETING_STEPS = 16  # ranks exchange their episodes, signals and clocks every so many steps of their environments
+
+
+class _Abandoned(Exception):
+    """An evaluation that a signal cut short. It is made again on resuming."""
+
+
+@dataclasses.dataclass
+class Loop(Stateful):
+    """Only rank 0 evaluates, logs and runs episode and evaluation hooks. `t` counts this run's steps on all ranks."""
+
+    agent: Any
+    envs: Envs
+    eval_envs: Callable[[], tuple[Any, Envs]]  # opens them when first needed, and gives the agent fitted to them
+    settings: RunSettings
+    seed: int
+    group: Group
+    hooks: dict[str, list[Callable[..., Any]]]
+    outdir: Path | None
+    signals: Signals
+
+    state_fields = ("t", "episodes", "recent", "evaluated_at", "latest", "best", "stopped_short_of", "log_positions")
+
+    def __post_init__(self) -> None:
+        self.trail = Trail(self.envs, derive_seed(self.seed, "training", self.group.rank))
+        self.t = self.episodes = self.evaluated_at = 0
+        self.recent: deque[float] = deque(maxlen=20)
+        self.latest: list[dict[str, Any]] = []  # the last greedy and stochastic evaluations
+        self.best = -math.inf
+        self.stopped_short_of = 0  # the run's length, if a hook ended it early
+        self.log_positions = [0, 0]
+        self.logs: Logs | None = None
+        self.bar = ProgressBar(0, 1, enabled=False)
+        self.checkpoints: Checkpoints | None = None
+        if self.outdir is not None and not isinstance(self.agent, ForeignAgent):
+            self.checkpoints = Checkpoints(self.outdir / "checkpoint", self.group)
+        self._began = time.monotonic()
+        self._checkpointed_at, self._checkpoint_time = 0, time.monotonic() + AUTO_SECONDS
+        self._unreported: list[Episode] = []
+        self._stop_asked = False
+
+    @property
+    def user_agent(self) -> Any:
+        return self.agent.agent if isinstance(self.agent, ForeignAgent) else self.agent
+
+    @property
+    def results(self) -> list[Evaluation]:
+        return [Evaluation(**fields) for fields in self.latest]
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether there are no more steps to take."""
+        target = self.settings.target_score
+        reached = target is not None and self.evaluated_at == self.t > 0 and self.results[0].mean >= target
+        return reached or self.t >= self.settings.steps or self.stopped_short_of >= self.settings.steps
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        interval = self.settings.eval_interval
+        if interval is None or self.evaluated_at == self.t:
+            return False
+        return self.t // interval > self.evaluated_at // interval or self.has_ended
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state["run"])
+        self.agent.load_state_dict(state["agent"])
+        torch.set_rng_state(state["torch_rng"])
+        self._began, self._checkpointed_at = time.monotonic() - state["elapsed"], self.t
+
+    def place_envs(self, trail: dict[str, Any] | None, warn: bool = True) -> None:
+        """Bring the environments back to a point on their trail, or start fresh episodes."""
+        if trail is not None and self.trail.restore(trail):
+            return
+        if trail is not None and warn:
+            warnings.warn(
+                "The environments are not reproducible: the same seeds and actions did not lead to where they were. "
+                "The run goes on with fresh episodes, so it will differ from one that was never stopped.",
+                stacklevel=2,
+            )
+        self.agent._end_episodes()
+        self.trail.start()
+
+    def run(self) -> None:
+        while True:
+            evaluating = self.evaluation_is_due
+            by_steps = self._checkpoint_is_due_by_steps()
+            if (
+                self.group.size == 1
+                or evaluating
+                or by_steps
+                or self.has_ended
+                or self.trail.taken % MEETING_STEPS == 0
+            ):
+                received, by_clock = self._meet()
+                if not received and self.evaluation_is_due:
+                    self._evaluate()
+                    received, by_clock = self._meet()
+                if self.has_ended and not self.evaluation_is_due:
+                    return self._checkpoint()
+                if received or by_steps or by_clock:
+                    self._checkpoint()
+                if received:
+                    raise Interrupted(self._how_to_resume(), received)
+            self.t, episodes = self.trail.step(self.agent, self.t, self.group.size)
+            self._unreported += episodes
+            if self.group.size == 1:
+                self._report(self._unreported)
+            self._call("on_step", self.envs, self.user_agent, self.t)
+            self.bar.update(self.t, self.recent)
+
+    def _meet(self) -> tuple[int, bool]:
+        """Agree with the other ranks on a signal to stop for, and on whether the clock calls for a checkpoint."""
+        by_clock = self.settings.checkpoint_interval == "auto" and time.monotonic() >= self._checkpoint_time
+        episodes, signals, clocks, stops = zip(
+            *self.group.gather((self._unreported, self.signals.received, by_clock, self._stop_asked))
+        )
+        if self.group.size > 1:
+            self._report(sorted((episode for some in episodes for episode in some), key=lambda episode: episode.t))
+        if any(stops):
+            self.stopped_short_of = self.settings.steps
+        return max(signals), clocks[0]
+
+    def _report(self, episodes: list[Episode]) -> None:
+        self._unreported = []
+        self.episodes += len(episodes)
+        self.recent.extend(episode.score for episode in episodes)
+        if episodes and self.logs is not None:
+            self.logs.episodes(episodes)
+        for episode in episodes if self.group.rank == 0 else ():
+            self._call("on_episode", self.user_agent, episode)
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        for hook in self.hooks[event]:
+            try:
+                hook(*arguments)
+            except StopTraining:
+                self._stop_asked = True
+            except KeyboardInterrupt as error:  # between steps, where the run can still be saved
+                if isinstance(error, Interrupted):
+                    raise
+                self.signals.received = signal.SIGINT
+
+    def _evaluate(self) -> None:
+        results = None
+        if self.group.rank == 0:
+            with contextlib.suppress(_Abandoned):
+                results = [dataclasses.asdict(result) for result in self._play_both()]
+        results = self.group.gather(results)[0]
+        if results is None:
+            return
+        self.latest, self.evaluated_at = results, self.t
+        greedy, stochastic = self.results
+        is_best, self.best = greedy.mean >= self.best, max(greedy.mean, self.best)
+        if self.group.rank:
+            return
+        if self.logs is not None and self.outdir is not None:
+            progress = self.t, self.episodes, time.monotonic() - self._began
+            self.logs.evaluation(progress, greedy, stochastic, dict(self.agent.get_statistics()))
+            if is_best:
+                save_agent(self.agent, self.outdir / "best")
+        if not self.has_ended:
+            self.bar.say(f"step {self.t:,}: greedy {greedy.mean:.2f}, stochastic {stochastic.mean:.2f}")
+        self._call("on_evaluation", self.user_agent, self.t, greedy, stochastic)
+
+    def _play_both(self) -> list[Evaluation]:
+        def check() -> None:
+            if self.signals.received:
+                raise _Abandoned
+
+        self.bar.update(self.t, self.recent, "evaluating")
+        agent, envs = self.eval_envs()
+        settings = EvalSettings(
+            episodes=self.settings.eval_episodes,
+            seed=derive_seed(self.seed, "evaluation", self.t),
+            max_episode_steps=self.settings.max_episode_steps,
+        )
+        borrowed = self.trail.state_dict() if envs is self.envs else None
+        try:
+            return [play(agent, envs, settings.updated({"policy": p}), check=check) for p in ("greedy", "stochastic")]
+        finally:
+            if borrowed is not None:  # retracing is quick only where each episode has its own seed
+                self.place_envs(borrowed if envs.reseed_after is not None else None, warn=False)
+
+    def _checkpoint_is_due_by_steps(self) -> bool:
+        interval = self.settings.checkpoint_interval
+        return isinstance(interval, int) and self.t // interval > self._checkpointed_at // interval
+
+    def _checkpoint(self) -> None:
+        began, self._checkpointed_at = time.monotonic(), self.t
+        if self.checkpoints is not None:
+            if self.logs is not None:
+                self.log_positions = self.logs.sync()
+            state = {"run": self.state_dict(), "agent": self.agent.state_dict(), "envs": self.trail.state_dict()}
+            self.checkpoints.save({**state, "torch_rng": torch.get_rng_state(), "elapsed": began - self._began})
+        self._checkpoint_time = time.monotonic() + max(AUTO_SECONDS, (time.monotonic() - began) / AUTO_SHARE)
+
+    def _how_to_resume(self) -> str:
+        if self.checkpoints is None:
+            return f"Stopped at step {self.t:,}."
+        return (
+            f"Stopped at step {self.t:,} and saved in {self.outdir}. "
+            "To resume, run the same command with --resume (resume=True in Python)."
+        )

@@ -1,0 +1,103 @@
+"""The training environments, with enough of their history to bring them back to the same state."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+from gymnasium import spaces
+
+from backtrail.base.seeding import derive_seed
+from backtrail.base.state import Stateful
+from backtrail.envs.base import Envs, Seeds
+from backtrail.run.hooks import Episode
+from backtrail.run.player import Player
+
+LONGEST = 65_536  # steps that can be retraced; more than the longest Atari game plus `reseed_after`
+
+
+class Trail(Stateful):
+    """Few environments can be copied or pickled, but most repeat themselves given a seed and the same actions.
+
+    So each environment is seeded afresh at an episode's start, and the actions since then are kept. Where seeding
+    is slow it happens only every `reseed_after` steps. None of this depends on when checkpoints are made.
+    """
+
+    state_fields = ("seedings", "since_seeding", "taken")
+
+    def __init__(self, envs: Envs, seed: int) -> None:
+        self.envs, self.seed, self.player = envs, seed, Player(envs)
+        self.seedings = np.zeros(envs.num_envs, np.int64)
+        self.since_seeding = np.zeros(envs.num_envs, np.int64)
+        self.taken = 0
+        space = envs.single_action_space
+        dtype = np.int32 if isinstance(space, spaces.Discrete) else space.dtype
+        self._actions = np.zeros((LONGEST, envs.num_envs, *(space.shape or ())), dtype)
+
+    def start(self) -> None:
+        """Begin fresh episodes everywhere."""
+        self.seedings += 1
+        self.since_seeding[:] = 0
+        self.player.reset(self._seeds(np.ones(self.envs.num_envs, bool)))
+
+    def step(self, agent: Any, t: int, ranks: int) -> tuple[int, list[Episode]]:
+        """One step of training from step count `t`. Returns the new count, and the episodes that ended."""
+        player, envs = self.player, self.envs
+        t += ranks * (envs.num_envs - (0 if envs.idle is None else int(envs.idle.sum())))
+        action = agent.batch_act(player.obs, player.mask)
+        ended = player.step(action, agent)
+        self._actions[self.taken % LONGEST] = action
+        self.taken += 1
+        self.since_seeding += 1
+        if not ended.any():
+            return t, []
+        episodes = [Episode(t, *pair) for pair in zip(player.scores[ended].tolist(), player.lengths[ended].tolist())]
+        reseeded = ended & (envs.reseed_after is not None and self.since_seeding >= envs.reseed_after)
+        self.seedings += reseeded
+        self.since_seeding[reseeded] = 0
+        player.reset(self._seeds(reseeded), ended)
+        return t, episodes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "actions": self._actions[self._needed()], "fingerprint": self._fingerprint()}
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Retrace the steps to `state`. False if the environments did not end up where they were."""
+        self.load_state_dict(state)
+        if self.since_seeding.max() > LONGEST:
+            return False
+        player, rows = self.player, self._needed()
+        self._actions[rows] = np.asarray(state["actions"])
+        player.reset(self._seeds(np.ones(self.envs.num_envs, bool)))
+        # The environments step together, so each waits, playing anything legal, until its own trail starts.
+        for left, row in zip(range(len(rows) - 1, -1, -1), rows):
+            action, mask = self._actions[row].copy(), player.mask
+            if mask is None and isinstance(player.obs, dict):
+                mask = player.obs.get("action_mask")
+            if mask is not None:
+                first = getattr(self.envs.single_action_space, "start", 0)
+                illegal = ~mask.astype(bool)[np.arange(len(action)), action - first]
+                action[illegal] = mask.argmax(1)[illegal] + first
+            starting = self.since_seeding == left
+            which = player.step(action) | starting
+            if which.any():
+                player.reset(self._seeds(starting), which)
+        return self._fingerprint() == state["fingerprint"]
+
+    def _needed(self) -> np.ndarray:
+        return np.arange(self.taken - min(int(self.since_seeding.max()), LONGEST), self.taken) % LONGEST
+
+    def _seeds(self, which: np.ndarray) -> Seeds:
+        seeds: Seeds = [None] * len(which)
+        for lane in np.flatnonzero(which).tolist():
+            seeds[lane] = derive_seed(self.seed, "episode", lane, int(self.seedings[lane]))
+        return seeds
+
+    def _fingerprint(self) -> str:
+        digest, parts = xxhash.xxh3_64(), [self.player.obs, self.player.scores, self.player.lengths]
+        while parts:
+            part = parts.pop()
+            if isinstance(part, dict | tuple):
+                parts += part.values() if isinstance(part, dict) else part
+            else:
+                digest.update(np.asarray(part, np.float64).tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,206 @@
+"""`train`: checking what was asked for, and setting a run up round its loop."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from backtrail.agents.base import Agent
+from backtrail.agents.building import family_of
+from backtrail.base.errors import BacktrailError, RunExistsError, UsageError, did_you_mean
+from backtrail.base.files import write_json
+from backtrail.base.group import Group
+from backtrail.base.machine import usable_cores
+from backtrail.base.seeding import derive_seed
+from backtrail.compat.pfrl import global_numpy_stream
+from backtrail.envs.base import Envs
+from backtrail.envs.make import is_atari, is_instance, size_of
+from backtrail.nn.device import seeded_torch
+from backtrail.run import folder
+from backtrail.run.config import config_of, keep_saved_presets, require_same
+from backtrail.run.distributed import current_group, restarts
+from backtrail.run.evaluation import Evaluation, evaluation_envs, opened, options_for
+from backtrail.run.foreign import fitted_to, is_batched, require_agent
+from backtrail.run.hooks import by_event
+from backtrail.run.logs import Logs, require_tensorboard
+from backtrail.run.loop import Loop
+from backtrail.run.progress import ProgressBar
+from backtrail.run.signals import Signals
+from backtrail.run.tuning import keep_freed_memory, threads_for, torch_threads
+from backtrail.settings.run import EnvSettings, EvalSettings, RunSettings, run_preset
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingResult:
+    """How a run ended. `greedy` and `stochastic` are its last evaluation, or None if it made none."""
+
+    steps: int
+    episodes: int
+    greedy: Evaluation | None = None
+    stochastic: Evaluation | None = None
+
+
+def train(
+    agent: Any,
+    env: Any,
+    steps: int | None = None,
+    *,
+    n_envs: int | None = None,
+    outdir: str | os.PathLike | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    eval_env: Any = None,
+    hooks: Any = (),
+    progress: bool = True,
+    **settings: Any,
+) -> TrainingResult:
+    """Train an agent, ours or PFRL's, for `steps` environment steps, and end with an evaluation.
+
+    `env` is anything that `make_env` takes. `outdir` gets the run folder, and with `resume` the run in it goes on
+    until it has `steps` in all. `seed` is the environments', and is the agent's unless given. `settings` are the
+    fields of `RunSettings` (`eval_interval`, `eval_episodes`, `checkpoint_interval`, ...) and of `EnvSettings`.
+    """
+    require_agent(agent)
+    events, group, ours = by_event(hooks), current_group(), isinstance(agent, Agent)
+    out = None if outdir is None else Path(outdir)
+    if not ours and (resume or group.size > 1):
+        raise UsageError("Only Backtrail's own agents can be resumed or run under torchrun. Leave that out for PFRL's.")
+    if resume and out is None:
+        raise UsageError("resume=True needs the outdir of the run to go on with.")
+    resume = resume or restarts() > 0
+    saved = _on_rank_zero(group, lambda: out and folder.saved_config(out, resume))
+    if saved is not None:
+        keep_saved_presets(agent, saved)
+    given = {
+        **settings,
+        **{name: value for name, value in dict(steps=steps, n_envs=n_envs).items() if value is not None},
+    }
+    run, options = _settings(agent, env, given, saved)
+    if seed is None:
+        seed = saved["run"]["seed"] if saved else agent.settings.seed if ours else 0
+    seed = EvalSettings(seed=seed).seed
+    config = config_of(agent, env, run, options, seed, group.size)
+    if saved is not None and out is not None:
+        require_same(saved, config, out)
+        config = {**saved, "run": config["run"]}
+    if run.tensorboard and require_tensorboard() and out is None:
+        raise UsageError("tensorboard=True needs an outdir to write to.")
+
+    keep_freed_memory()
+    threads = threads_for(agent) if isinstance(run.threads, str) else run.threads
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_threads(threads))
+        stack.enter_context(seeded_torch(derive_seed(seed, "torch", group.rank)))
+        if not ours:
+            stack.enter_context(global_numpy_stream(derive_seed(seed, "pfrl")))
+        spare_cores = usable_cores() - threads  # the emulator runs while the learner does
+        envs = stack.enter_context(opened(env, run.n_envs, seed, options, spare_cores or usable_cores()))
+        fitted = fitted_to(agent, envs)
+        if ours:
+            _prepare(agent, envs, group)
+
+        @functools.cache
+        def eval_envs() -> tuple[Any, Envs]:
+            if eval_env is None and is_instance(env):
+                return fitted, envs
+            source, shape = env if eval_env is None else eval_env, EvalSettings(episodes=run.eval_episodes)
+            own = stack.enter_context(
+                evaluation_envs(agent, source, shape, EnvSettings() if is_instance(source) else options)
+            )
+            return fitted_to(agent, own), own
+
+        if eval_env is not None and run.eval_interval is not None:
+            eval_envs()  # a fault in it should show now
+        stack.callback(setattr, agent, "training", agent.training)
+        agent.training = True
+        loop = Loop(fitted, envs, eval_envs, run, seed, group, events, out, Signals(patient=group.size > 1))
+        _run(loop, stack, config, saved, progress)
+        return TrainingResult(loop.t, loop.episodes, *loop.results)
+
+
+def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved: Any, progress: bool) -> None:
+    out, group, agent = loop.outdir, loop.group, loop.agent
+    if out is not None:
+        _on_rank_zero(group, lambda: stack.enter_context(folder.locked(out)))
+        if saved is None:  # another process may have come and gone since the first look
+            _on_rank_zero(group, lambda: folder.saved_config(out, resume=False))
+    state = loop.checkpoints.load() if saved is not None and loop.checkpoints is not None else None
+    if state is not None:
+        loop.restore(state)
+    elif saved is not None and out is not None and folder.has_final(out):
+        raise RunExistsError(
+            f"{out} is finished and its checkpoint is gone. Open it with bt.load, or choose another folder."
+        )
+    writes = out if group.rank == 0 else None
+    if state is None or not loop.has_ended or loop.evaluation_is_due:
+        stack.enter_context(loop.signals)
+        if writes is not None:
+            write_json(writes / "config.json", config)
+            names = [name for name, _ in agent.get_statistics()]
+            loop.logs = Logs(writes, names, loop.log_positions, loop.settings.tensorboard, loop.t)
+            stack.callback(loop.logs.close)
+        loop.place_envs(state and state["envs"])
+        del state
+        loop.bar = ProgressBar(loop.t, loop.settings.steps, progress and group.rank == 0)
+        with contextlib.closing(loop.bar):
+            loop.run()
+    elif writes is not None and folder.is_complete(writes, agent.t):
+        return
+    if writes is not None:
+        from backtrail.report.curves import plot  # matplotlib is slow to import, and a run without a folder needs none
+
+        plot(writes, writes / "curve.png")
+        folder.save_agent(agent, writes / "final")
+
+
+def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[RunSettings, EnvSettings]:
+    """What is not given comes from the run being resumed, or else from the preset."""
+    run_names, env_names = ([field.name for field in dataclasses.fields(cls)] for cls in (RunSettings, EnvSettings))
+    for name in given.keys() - {*run_names, *env_names}:
+        raise UsageError(f"train has no setting called {name!r}.{did_you_mean(name, run_names + env_names)}")
+    if saved is not None:
+        base = {name: saved["run"][name] for name in run_names if name in saved["run"]}
+    else:
+        ours = isinstance(agent, Agent)
+        family = family_of(agent.observation_space) if ours else "screen" if is_atari(env) else "vector"
+        base = run_preset(agent.preset if ours else "quick", family, getattr(agent, "name", ""))
+        fixed = size_of(env) or (agent._actor and agent._actor.lanes if ours else None if is_batched(agent) else 1)
+        base |= {"n_envs": fixed} if fixed else {}
+    run = RunSettings(**{**base, **{name: given[name] for name in run_names if name in given}})
+    options = EnvSettings(
+        **{**(saved["env_options"] if saved else {}), **{n: given[n] for n in env_names if n in given}}
+    )
+    return run, options_for(agent, env, options)
+
+
+def _prepare(agent: Agent, envs: Envs, group: Group) -> None:
+    if group.size > 1:
+        if envs.may_idle:
+            raise UsageError(
+                "This vector environment's reset steps would put the ranks out of step. Give its id instead."
+            )
+        if agent.device.type == "cuda":
+            torch.cuda.set_device(agent.device)
+        for part in agent._saved_parts().values():  # the user's own model may have started differently on each rank
+            part.load_state_dict(group.gather({name: x.cpu() for name, x in part.state_dict().items()})[0])
+    agent._join(group)
+    agent._prepare(envs.num_envs)
+
+
+def _on_rank_zero(group: Group, action: Callable[[], Any]) -> Any:
+    """Its result, or its refusal, reaches every rank."""
+    if group.size == 1:
+        return action()
+    try:
+        outcome = action() if group.rank == 0 else None
+    except BacktrailError as error:
+        outcome = error
+    outcome = group.gather(outcome)[0]
+    if isinstance(outcome, BacktrailError):
+        raise outcome
+    return outcome

@@ -1,0 +1,43 @@
+"""Process-wide settings that make a CPU train faster."""
+
+import contextlib
+import ctypes
+import functools
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from backtrail.base.machine import usable_cores
+
+SMALL_NETWORK = 1_000_000  # weights
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def threads_for(agent: Any) -> int:
+    """A small network gains nothing from a second thread, whose core the emulator can use instead."""
+    model = getattr(agent, "model", None)
+    if isinstance(model, torch.nn.Module) and getattr(agent, "_model_given", None) != "impala":
+        if sum(weights.numel() for weights in model.parameters()) < SMALL_NETWORK:
+            return 1
+    return min(torch.get_num_threads(), usable_cores())
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each update's activations back to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_M_MMAP_THRESHOLD, 64 << 20) or mallopt(_M_MMAP_THRESHOLD, 32 << 20):
+            mallopt(_M_TRIM_THRESHOLD, 512 << 20)

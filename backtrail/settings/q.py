@@ -1,0 +1,174 @@
+"""Settings and presets of the Q-agents."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from backtrail.base.errors import UsageError
+from backtrail.explorers import LinearDecayEpsilonGreedy, PerEnvEpsilonGreedy
+from backtrail.settings.common import AgentSettings, Family
+from backtrail.settings.fields import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priorities(Settings):
+    """Prioritized replay, where `prioritized` is on."""
+
+    alpha: float = setting(0.6, "Priority exponent. 0 samples uniformly.", low=0, high=1)
+    beta: float = setting(0.4, "Importance-weight exponent.", low=0, high=1)
+    eta: float = setting(0.9, "A window's priority is eta * max + (1 - eta) * mean of its errors.", low=0, high=1)
+    epsilon: float = setting(1e-3, "Added to each priority, so that nothing is never sampled.", above=0)
+    source: Literal["td", "absolute_reward"] = setting("td", "TD error, or the n-step return of absolute rewards.")
+    initial: Literal["max", "acting"] = setting("max", "A new window's priority: the highest, or from acting's Q.")
+    normalize: Literal["max", "mean"] = setting("max", "Which importance weight of a batch is scaled to 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence(Settings):
+    """The core's wiring and the spacing of windows, where `recurrent` is on."""
+
+    period: int | None = setting(None, "Steps between the starts of windows. None is sequence_length.", low=1)
+    previous_inputs: bool = setting(True, "Feed the core the previous action and reward.")
+    skip: bool = setting(True, "Add the core's input to its output.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planning(Settings):
+    """EVA, where `memory_weight` is above 0."""
+
+    interval: int = setting(20, "An environment's own steps between plans.", low=1)
+    trajectories: int = setting(10, "Remembered trajectories that each plan follows (M).", low=1)
+    length: int = setting(50, "The most steps that a trajectory is followed for.", low=1)
+    neighbours: int = setting(5, "Value-buffer rows that are averaged when acting (k).", low=1)
+    buffer_size: int = setting(2000, "Rows in each environment's value buffer.", low=1)
+    values: Literal["stored", "fresh"] = setting("stored", "Q along trajectories: from stored embeddings, or frames.")
+    key_size: int | None = setting(64, "Search on this many random projections. None: whole embeddings.", low=1)
+    saved_rows: int | None = setting(None, "Save only this many of the newest rows in memory.pt.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QSettings(AgentSettings):
+    double: bool = setting(False, "Double Q: the online network picks the bootstrap action.")
+    dueling: bool = setting(False, "A dueling head.")
+    prioritized: bool = setting(False, "Prioritized replay.")
+    n_step: int = setting(1, "Steps of reward in a target.", low=1)
+    memory_weight: float = setting(0.0, "EVA: the planner's share of the action values.", low=0, high=1)
+    minibatch_size: int = setting(32, "Transitions, or windows if recurrent, in an update.", low=1)
+    replay_capacity: int = setting(100_000, "Steps that replay holds.", low=1)
+    replay_start_size: int = setting(1000, "Steps to collect before learning starts.", low=0)
+    update_interval: int = setting(4, "Environment steps between updates.", low=1)
+    target_update_interval: int = setting(1000, "Environment steps between updates of the target network.", low=1)
+    soft_update_tau: float = setting(1.0, "How far the target network moves each time. 1 copies.", above=0, high=1)
+    loss: Literal["huber", "squared"] = setting("huber", "The loss on the TD error.")
+    value_rescaling: bool = setting(False, "Learn R2D2's rescaled values h(Q).")
+    sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
+    burn_in: int = setting(8, "Recurrent: steps before a window that only warm up the state.", low=0)
+    replay_on_device: bool = setting(False, "Keep replay's observations on the GPU.")
+    priorities: Priorities = Priorities()
+    recurrence: Recurrence = Recurrence()
+    planning: Planning = Planning()
+
+    @property
+    def period(self) -> int:
+        return self.recurrence.period or self.sequence_length
+
+    def check(self) -> None:
+        """What must hold between settings, once all are chosen."""
+        if self.recurrent and self.period > self.sequence_length:
+            raise UsageError(
+                f"recurrence.period ({self.period}) is longer than sequence_length ({self.sequence_length}), "
+                "so some steps would never be trained on. Shorten the period."
+            )
+        if self.replay_start_size > self.replay_capacity:
+            raise UsageError(
+                f"replay_start_size ({self.replay_start_size:,}) is more than replay_capacity "
+                f"({self.replay_capacity:,}) can hold. Lower the first, or raise the second."
+            )
+
+
+Layer = dict[str, Any]  # settings to lay over those so far; "model" and "explorer" may be among them
+
+_QUICK: dict[Family, Layer] = {
+    "screen": dict(
+        explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 40_000),
+        lr=5e-4,
+        dueling=True,
+        prioritized=True,
+        n_step=5,
+        loss="squared",
+        minibatch_size=64,
+        update_interval=16,
+        target_update_interval=1600,
+        replay_start_size=5000,
+        priorities=dict(normalize="mean"),
+    ),
+    "grid": dict(
+        explorer=LinearDecayEpsilonGreedy(1.0, 0.02, 100_000),
+        lr=5e-4,
+        dueling=True,
+        n_step=3,
+        minibatch_size=64,
+        update_interval=16,
+        target_update_interval=2000,
+        replay_start_size=5000,
+    ),
+    "vector": dict(
+        explorer=LinearDecayEpsilonGreedy(1.0, 0.05, 15_000),
+        lr=1e-3,
+        dueling=True,
+        n_step=3,
+        minibatch_size=128,
+        update_interval=8,
+        target_update_interval=400,
+        replay_start_size=1000,
+        optimization=dict(final_lr_ratio=0.1, lr_decay_steps=100_000),
+    ),
+}
+_R2D2: Layer = dict(value_rescaling=True, priorities=dict(initial="acting"))
+_QUICK_RECURRENT: dict[Family, Layer] = {
+    "screen": dict(minibatch_size=16, update_interval=64),
+    "grid": dict(minibatch_size=16, update_interval=64),
+    "vector": dict(minibatch_size=16, update_interval=16, sequence_length=20, burn_in=4),
+}
+
+# Mnih et al. 2015, in the units of its released code: intervals count steps.
+_PAPER: Layer = dict(
+    explorer=LinearDecayEpsilonGreedy(1.0, 0.1, 1_000_000),
+    lr=2.5e-4,
+    replay_capacity=1_000_000,
+    replay_start_size=50_000,
+    target_update_interval=10_000,
+    optimization=dict(algorithm="rmsprop", epsilon=0.01, max_grad_norm=None),
+    planning=dict(values="fresh", key_size=None),
+)
+# van Hasselt et al. 2016, the tuned version.
+_PAPER_DOUBLE: Layer = dict(explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 1_000_000), target_update_interval=30_000)
+# Kapturowski et al. 2019. Its 256 actors ran beside the learner; here one update follows every 5,120 steps,
+# which replays each step about once, and the target network is copied every 2,500 updates.
+_PAPER_RECURRENT: Layer = dict(
+    explorer=PerEnvEpsilonGreedy(0.4, 7.0),
+    gamma=0.997,
+    lr=1e-4,
+    double=True,
+    dueling=True,
+    prioritized=True,
+    n_step=5,
+    loss="squared",
+    clip_rewards=False,
+    life_loss_terminal=False,
+    minibatch_size=64,
+    sequence_length=80,
+    burn_in=40,
+    update_interval=5120,
+    target_update_interval=2500 * 5120,
+    optimization=dict(algorithm="adam", epsilon=1e-3),
+    priorities=dict(alpha=0.9, beta=0.6),
+    recurrence=dict(period=40, skip=False),
+)
+
+
+def q_preset(preset: str, family: Family, recurrent: bool, double: bool) -> list[Layer]:
+    layers = [dict(clip_rewards=True, life_loss_terminal=True)] if family == "screen" else []
+    if preset == "quick":
+        return [*layers, _QUICK[family], *([_R2D2, _QUICK_RECURRENT[family]] if recurrent else [])]
+    layers += [_PAPER, {"model": "nature" if family == "screen" else "small"}]
+    return layers + ([_R2D2, _PAPER_RECURRENT] if recurrent else [_PAPER_DOUBLE] if double else [])

@@ -1,0 +1,53 @@
+"""Settings of a training run and of its environments."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from backtrail.settings.common import Family
+from backtrail.settings.fields import Settings, setting
+
+EPISODE_CAP = 27_000  # 30 minutes of an Atari game
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings):
+    sticky: float | None = setting(None, "Atari: the chance that a frame repeats the last action.", low=0, high=1)
+    flicker: float = setting(0.0, "The chance that a frame is blank.", low=0, high=1)
+    frame_stack: int | None = setting(
+        None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1
+    )
+    subprocess: bool = setting(False, "Run each Gymnasium environment in a process of its own.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(Settings):
+    episodes: int = setting(10, "Episodes to play.", low=1)
+    policy: Literal["greedy", "stochastic"] = setting("greedy", "Which policy plays.")
+    n_envs: int | None = setting(None, "Episodes played side by side.", low=1)
+    seed: int = setting(0, "The seed of the episodes and of the policy's draws.", low=0)
+    max_episode_steps: int = setting(EPISODE_CAP, "Stop an evaluation episode after this many steps.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    steps: int = setting(100_000, "Environment steps to train until, summed over all environments.", low=1)
+    n_envs: int = setting(8, "Environments stepped side by side, on each rank.", low=1)
+    eval_interval: int | None = setting(20_000, "Steps between evaluations. None: no evaluation.", low=1)
+    eval_episodes: int = setting(10, "Episodes for each policy in an evaluation.", low=1)
+    max_episode_steps: int = setting(EPISODE_CAP, "Stop an evaluation episode after this many steps.", low=1)
+    target_score: float | None = setting(None, "Stop once a greedy evaluation's mean reaches this.")
+    checkpoint_interval: int | Literal["auto"] | None = setting(
+        "auto", "Steps between checkpoints. auto spends at most 2% of the time on them. None: only at the end.", low=1
+    )
+    threads: int | Literal["auto"] = setting("auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1)
+    tensorboard: bool = setting(False, "Also log to TensorBoard, in the run folder.")
+
+
+def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:
+    if agent == "reinforce" and family != "screen":
+        return dict(steps=200_000 if family == "vector" else 1_000_000, n_envs=4, eval_interval=50_000)
+    if preset == "paper" and family == "screen":
+        return dict(steps=50_000_000, n_envs=8, eval_interval=250_000)
+    if family == "screen":
+        return dict(steps=200_000, n_envs=16, eval_interval=250_000)
+    return dict(steps=1_000_000, n_envs=16, eval_interval=100_000) if family == "grid" else {}
