@@ -1,5 +1,6 @@
 """Agents with PFRL's protocol. Each takes `(observation_space, action_space, **settings)`."""
 
 from backtrail.agents.dqn import DQN, EVA, DoubleDQN, RecurrentDQN
+from backtrail.agents.reinforce import REINFORCE
 
-__all__ = ["DQN", "EVA", "DoubleDQN", "RecurrentDQN"]
+__all__ = ["DQN", "EVA", "REINFORCE", "DoubleDQN", "RecurrentDQN"]

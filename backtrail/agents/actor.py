@@ -30,20 +30,23 @@ class Actor(Stateful):
         self.action: np.ndarray | None = None  # chosen, and not yet observed
         self._next_state = self.state
 
-    def look(self, obs: Arrays, lanes: Any = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, embedding and next state for an observation of each of `lanes`. Nothing advances."""
+    def look(self, obs: Arrays, lanes: Any = slice(None)) -> tuple[Any, Any, Tensor]:
+        """The output, embedding and next state for an observation of each of `lanes`. Nothing advances.
+
+        The first two are arrays or tensors, as the network happens to give them.
+        """
         network, device = self.network, self.device
+        if not network.state_size:
+            return *network.infer(obs, device), self.state
         network.set_training(False)
         with torch.no_grad():
-            if not network.state_size:
-                return *network.step(tuple([upload(x, device) for x in obs])), self.state
             previous = upload(self.last_action[None, lanes], device), upload(self.last_reward[None, lanes], device)
             output, embedding, state = network(
                 tuple([upload(x, device)[None] for x in obs]), self.state[lanes], previous
             )
-            return output[0], embedding[0], state
+        return output[0], embedding[0], state
 
-    def consider(self, obs: Arrays) -> tuple[Tensor, Tensor]:
+    def consider(self, obs: Arrays) -> tuple[Any, Any]:
         """`look` for all environments, keeping the next state until `advance`."""
         output, embedding, self._next_state = self.look(obs)
         return output, embedding

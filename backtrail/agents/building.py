@@ -16,6 +16,7 @@ from backtrail.explorers import Explorer
 from backtrail.explorers.text import parse
 from backtrail.nn.cores import Core
 from backtrail.nn.custom import Torso, UserSequenceNetwork, UserTorso
+from backtrail.nn.dense import DenseChain, Features, chain_of
 from backtrail.nn.device import seeded_torch, use_bf16
 from backtrail.nn.heads import DuelingHead, LinearHead
 from backtrail.nn.network import ComposedNetwork, Network
@@ -117,4 +118,16 @@ def build_network(
     if builtin and layout.has_images:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     network.bf16 = use_bf16(settings.precision, device, worthwhile=builtin and width_of_images(layout) >= SMALL_FROM)
-    return network.to(device).train()
+    network.to(device).train()
+    if settings.optimization.fast_paths and not (settings.optimization.compile or network.bf16 or network.state_size):
+        network.dense = _dense_chain(network, layout, model)
+    return network
+
+
+def _dense_chain(network: Any, layout: ObservationLayout, model: Any) -> DenseChain | None:
+    layers = None
+    if isinstance(model, str) and not layout.has_images:
+        layers = chain_of(nn.Sequential(network.torso.dense, network.head))
+    elif isinstance(model, nn.Module) and isinstance(layout.space, spaces.Box) and len(layout.space.shape) == 1:
+        layers = chain_of(model)
+    return DenseChain(network.model, layers, Features(layout.leaves)) if layers and DenseChain.suits(layers) else None

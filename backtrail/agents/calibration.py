@@ -16,11 +16,17 @@ SAMPLE = 255
 
 def calibrate(
     networks: list[Network], rows: np.ndarray, read: Callable[[np.ndarray], Any], group: Group, device: torch.device
-) -> None:
-    """`read` gives the observations at some of `rows`. A network that was calibrated before is left alone."""
+) -> bool:
+    """`read` gives the observations at some of `rows`. A network that was calibrated before is left alone.
+
+    Returns whether any network changed.
+    """
+    changed = False
     for network in networks:
         torso = getattr(network, "torso", None)
         for leaf, pixels in (torso.uncalibrated() if isinstance(torso, BuiltinTorso) else {}).items():
             spread = rows[np.linspace(0, len(rows) - 1, min(SAMPLE, len(rows))).astype(int)]
             pixels.calibrate(upload(read(spread)[leaf], device).float())
             group.average([pixels.background])
+            changed = True
+    return changed

@@ -1,5 +1,6 @@
 """DQN and its named variants. They are one agent, and differ only in their defaults."""
 
+import bisect
 import math
 from collections import deque
 from typing import Any, ClassVar
@@ -7,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
 
 from backtrail.agents.actor import Actor
 from backtrail.agents.base import Agent, Outcome
@@ -22,7 +22,7 @@ from backtrail.explorers.discrete import EpsilonGreedy, best_legal
 from backtrail.learners.q import Lesson, QLearner
 from backtrail.learners.stepper import Stepper
 from backtrail.learners.unroll import outputs_along
-from backtrail.nn.device import choose_device, upload
+from backtrail.nn.device import choose_device, to_host, upload
 from backtrail.ops.td import unrescale
 from backtrail.planning.memory import Keys, Memory
 from backtrail.planning.planner import Planner
@@ -30,6 +30,7 @@ from backtrail.replay.store import Steps
 from backtrail.settings.q import QSettings, q_preset
 
 STOCHASTIC_EPSILON = 0.01
+ROWS_AT_ONCE = 256  # transitions that may share a pass of the target network
 
 
 class DQN(Agent):
@@ -78,7 +79,7 @@ class DQN(Agent):
             skip=recurrence.skip,
         )
         self._stepper = Stepper(self.model, [], self.settings.lr, self.settings.optimization, optimizer, lr_scheduler)
-        self._learner = QLearner(self._network, self._stepper, self.settings, self.device)
+        self._learner = QLearner(self._network, self.settings, self.device)
         self._target = self._learner.target
         self._keys = self._search_keys()
         self._replay: QReplay | None = None
@@ -93,8 +94,6 @@ class DQN(Agent):
     def _resolve(self, model: Any, given: dict[str, Any]) -> tuple[QSettings, dict[str, Any]]:
         given = {**self.defaults, **given}
         given |= implied_by(model, given)
-        if isinstance(given.get("device"), torch.device):
-            given["device"] = str(given["device"])
         layers = q_preset(self.preset, self._family, given.get("recurrent") is True, given.get("double") is True)
         if isinstance(model, torch.nn.Module):
             layers.append({"dueling": False})
@@ -206,7 +205,7 @@ class DQN(Agent):
         q = values = self._in_reward_units(output)
         slots = replay.store.newest_slots
         if replay.memory is not None and actor.planner is not None:
-            keys = replay.memory.write(slots, embedding.cpu())
+            keys = replay.memory.write(slots, embedding)
             values = actor.planner.adjust(q, keys, replay.memory, self.settings.memory_weight)
             self._changes.append(float((best_legal(values, mask) != best_legal(q, mask)).mean()))
         action = actor.explorer.select_actions(self.t, values, actor.rng, mask)
@@ -225,8 +224,8 @@ class DQN(Agent):
         if self._network.state_size:
             replay.windows.record_state(actor.state.cpu().numpy())
 
-    def _in_reward_units(self, output: Tensor) -> np.ndarray:
-        return (unrescale(output) if self.settings.value_rescaling else output).cpu().numpy()
+    def _in_reward_units(self, output: Any) -> np.ndarray:
+        return to_host(unrescale(torch.as_tensor(output)) if self.settings.value_rescaling else output)
 
     # Planning.
 
@@ -234,11 +233,11 @@ class DQN(Agent):
     def _memory(self) -> Memory | None:
         return self._loaded_memory or (self._replay.memory if self._replay else None)
 
-    def _planned(self, actor: Actor, q: np.ndarray, embedding: Tensor) -> np.ndarray:
+    def _planned(self, actor: Actor, q: np.ndarray, embedding: Any) -> np.ndarray:
         memory = self._memory
         if actor.planner is None or memory is None:
             return q
-        return actor.planner.adjust(q, memory.keys(embedding.cpu()), memory, self.settings.memory_weight)
+        return actor.planner.adjust(q, memory.keys(embedding), memory, self.settings.memory_weight)
 
     def _values_along(self, memory: Memory, starts: np.ndarray, steps: Steps) -> np.ndarray:
         readout, replay = self._network.readout, self._replay
@@ -264,7 +263,7 @@ class DQN(Agent):
         output, embedding, _ = actor.look(replay.store.read(slots[lanes]), lanes)
         replay.note_values(slots[lanes], self._in_reward_units(output))
         if replay.memory is not None:
-            replay.memory.write(slots[lanes], embedding.cpu())
+            replay.memory.write(slots[lanes], embedding)
 
     def _note_open_rows(self) -> None:
         """Training overwrites these notes with the same values when it next acts, so it cannot tell."""
@@ -307,11 +306,12 @@ class DQN(Agent):
         if updates:
             replay.sampler.refresh()
             self._learning = self._learning or self._start_learning(replay)
-        for t in sorted({*updates, *syncs}):
-            if t in syncs:
-                self.sync_target_network()
-            if t in updates and self._learning:
-                self._update(replay, t)
+        for sync in syncs:  # a sync comes before the update of the same step, as in PFRL
+            before = bisect.bisect_left(updates, sync)
+            self._update(replay, updates[:before])
+            updates = updates[before:]
+            self.sync_target_network()
+        self._update(replay, updates)
 
     def _start_learning(self, replay: QReplay) -> bool:
         store = replay.store
@@ -322,25 +322,30 @@ class DQN(Agent):
         calibrate([self._network, self._target], np.flatnonzero(store.acted), store.read, self._group, self.device)
         return True
 
-    def _update(self, replay: QReplay, t: int) -> None:
-        starts, weights = replay.sample()
-        self._lessons.append(self._learner.backward(replay.windows, starts, weights, replay.masked))
-        if self.device.type == "cpu":  # a GPU's results are fetched when acting has to wait for it anyway
-            self._absorb_lessons()
-        self._stepper.step(t)
+    def _update(self, replay: QReplay, times: range) -> None:
+        """The updates at these steps. Uniform transitions are drawn several minibatches at a time."""
+        settings = self.settings
+        at_once = 1 if settings.prioritized or settings.recurrent else max(ROWS_AT_ONCE // settings.minibatch_size, 1)
+        for first in range(0, len(times) if self._learning else 0, at_once):
+            some = times[first : first + at_once]
+            batches = self._learner.batches(replay.windows, *replay.sample(len(some)), replay.masked)
+            for t, batch in zip(some, batches):
+                self._lessons.append(lesson := self._learner.backward(replay.windows, batch))
+                if self.device.type == "cpu":  # a GPU's results are fetched when acting has to wait for it anyway
+                    self._absorb_lessons()
+                self._stepper.step(t, lesson.gradient_norm)
 
     def _absorb_lessons(self) -> None:
         while self._lessons and self._replay is not None:
             lesson = self._lessons.pop(0)
-            loss, (q, target), valid = float(lesson.loss.result()), lesson.q_and_target.result(), lesson.targets.valid
+            loss, batch = float(lesson.loss.result()), lesson.batch
             if not math.isfinite(loss):
-                with np.errstate(all="ignore"):
-                    at_fault = ~np.isfinite(np.square(q - target)).all(0)
-                raise self._non_finite_loss(loss, lesson.starts[at_fault] % self._replay.store.lanes)
+                at_fault = ~(np.abs(lesson.error.result()) < 1e19).all(0)  # beyond this, a square overflows
+                raise self._non_finite_loss(loss, batch.starts[at_fault] % self._replay.store.lanes)
+            q = self._in_reward_units(lesson.q.result()[batch.targets.valid])
             self._losses.append(loss)
-            q_mean = q[valid].mean()
-            self._q_means.append(float(unrescale(torch.tensor(q_mean)) if self.settings.value_rescaling else q_mean))
-            self._replay.absorb(lesson, q - target)
+            self._q_means.append(float(q.sum()) / len(q))
+            self._replay.absorb(lesson)
 
     # Saving.
 

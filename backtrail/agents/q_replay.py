@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
@@ -74,23 +73,22 @@ class QReplay(Stateful):
             if action is not None:
                 columns["q_taken"][slots] = q[np.arange(len(q)), action]
 
-    def sample(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The start ids of a minibatch, and their importance weights."""
-        starts, mass = self.sampler.sample(self.settings.minibatch_size)
+    def sample(self, minibatches: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The start ids of so many minibatches, and their importance weights."""
+        starts, mass = self.sampler.sample(minibatches * self.settings.minibatch_size)
         priorities = self.settings.priorities
         return starts, None if mass is None else importance_weights(
             mass, priorities.beta, priorities.normalize == "mean"
         )
 
-    def absorb(self, lesson: Lesson, error: np.ndarray) -> None:
+    def absorb(self, lesson: Lesson) -> None:
         """Renew the priorities and embeddings of the rows that an update has just computed them for."""
-        targets = lesson.targets
-        if isinstance(self.sampler, PrioritizedSampler) and self.settings.priorities.source == "td":
-            self.sampler.update(lesson.starts, mixed_priority(error, targets.valid, self.settings.priorities.eta))
+        starts, targets, priorities = lesson.batch.starts, lesson.batch.targets, self.settings.priorities
+        if isinstance(self.sampler, PrioritizedSampler) and priorities.source == "td":
+            self.sampler.update(starts, mixed_priority(lesson.error.result(), targets.valid, priorities.eta))
         if self.memory is not None and lesson.embedding is not None:
-            held = targets.valid & (lesson.starts >= self.store.floor()[lesson.starts % self.store.lanes])
-            embedding: Tensor = torch.from_numpy(lesson.embedding.result()[held])
-            self.memory.write(targets.slots[: len(held)][held], embedding)
+            held = targets.valid & (starts >= self.store.floor()[starts % self.store.lanes])
+            self.memory.write(targets.slots[: len(held)][held], lesson.embedding.result()[held])
 
     def _reward_priority(self, starts: np.ndarray) -> np.ndarray:
         targets = targets_of(self.windows, starts, self.settings.gamma, absolute=True)

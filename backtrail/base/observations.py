@@ -56,16 +56,16 @@ class ObservationLayout:
 
     def encode(self, batch: Any, t: int = 0) -> Arrays:
         """`batch` is a list of observations, or Gymnasium's batched form. The result may share its memory."""
-        return tuple([_convert(leaf, self._column(batch, leaf.path), t) for leaf in self.leaves])
+        return tuple([_convert(leaf, self.column(batch, leaf.path), t) for leaf in self.leaves])
 
     def mask_in(self, batch: Any) -> Any:
-        return self._column(batch, (MASK_KEY,)) if self.has_mask else None
+        return self.column(batch, (MASK_KEY,)) if self.has_mask else None
 
     def nest(self, values: Sequence[Any]) -> Any:
         """One value for each leaf, arranged as the space is."""
         return _nest(self.space, iter(values), top=True)
 
-    def _column(self, batch: Any, path: Path) -> Any:
+    def column(self, batch: Any, path: Path) -> Any:
         if not path:
             return batch
         try:

@@ -12,6 +12,8 @@ from backtrail.base.group import Group
 from backtrail.base.state import Stateful
 from backtrail.settings.common import Optimization
 
+_ONE = torch.ones(())
+
 
 class Stepper(Stateful):
     """`optimizer` and `lr_scheduler` are the user's own: instances, or functions that make them."""
@@ -35,27 +37,55 @@ class Stepper(Stateful):
         self.optimizer = _make_optimizer(model, extra, lr, settings, optimizer)
         self._own_lrs = [group["lr"] for group in self.optimizer.param_groups] if optimizer is None else None
         self.scheduler = lr_scheduler(self.optimizer) if callable(lr_scheduler) else lr_scheduler
+        self._direct = optimizer is None and settings.algorithm == "adam" and settings.fast_paths
+        self._direct &= self.parameters[0].is_cpu and hasattr(torch, "_fused_adam_")
         if self.scheduler is not None and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise UsageError("lr_scheduler must drive the agent's optimiser. Give a function: optimizer -> scheduler.")
 
-    def step(self, t: int) -> None:
-        """Apply the gradients that backward passes have left, and clear them."""
+    def step(self, t: int, norm: float | None = None) -> None:
+        """Apply the gradients that backward passes have left, and clear them. `norm` is theirs, if it is known."""
         settings = self.settings
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        gradients = [grad for p in self.parameters if (grad := p.grad) is not None]
         self.group.average(gradients)
         if settings.max_grad_value is not None:
             nn.utils.clip_grad_value_(self.parameters, settings.max_grad_value)
         if settings.max_grad_norm is not None:
-            _clip_norm(gradients, settings.max_grad_norm)
+            known = norm is not None and self.group.size == 1 and norm <= settings.max_grad_norm
+            if not known:
+                _clip_norm(gradients, settings.max_grad_norm)
         if self._own_lrs is not None and self.scheduler is None and settings.final_lr_ratio != 1:
             ratio = 1 + (settings.final_lr_ratio - 1) * min(t / settings.lr_decay_steps, 1)
             for group, lr in zip(self.optimizer.param_groups, self._own_lrs):
                 group["lr"] = lr * ratio
-        self.optimizer.step()
+        if not (self._direct and len(gradients) == len(self.parameters) and self._step_directly()):
+            self.optimizer.step()
         if self.scheduler is not None:
             self.scheduler.step()
         self.clear()
         self.count += 1
+
+    def _step_directly(self) -> bool:
+        """Call the fused kernel that our Adam would, without the bookkeeping that takes longer than a small step."""
+        optimizer = self.optimizer
+        watched = (
+            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+        )
+        if watched or len(optimizer.state) < len(self.parameters):
+            return False
+        for group in optimizer.param_groups:
+            weights = [p for p in group["params"] if p.requires_grad]
+            states = [optimizer.state[p] for p in weights]
+            means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+            if weights:
+                torch._foreach_add_(steps, _ONE, alpha=1.0)
+                beta1, beta2 = group["betas"]
+                with torch.no_grad():
+                    torch._fused_adam_(
+                        *(weights, [p.grad for p in weights], means, squares, [], steps),
+                        **dict(lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"]),
+                        **dict(eps=group["eps"], amsgrad=False, maximize=False),
+                    )
+        return True
 
     def clear(self) -> None:
         for parameter in self.parameters:

@@ -1,5 +1,6 @@
 """Networks. Each maps `(obs[T, B], state) -> (output, embedding, state)`."""
 
 from backtrail.nn.custom import Torso
+from backtrail.nn.seq2seq import EncoderDecoder
 
-__all__ = ["Torso"]
+__all__ = ["EncoderDecoder", "Torso"]

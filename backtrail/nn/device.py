@@ -60,9 +60,11 @@ def upload(array: Any, device: torch.device) -> Tensor:
 class Download:
     """A tensor on its way to the host. On CUDA, only `result` waits for it."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Any) -> None:
         self._done: Any = None
-        if tensor.is_cuda:
+        if not isinstance(tensor, Tensor):
+            self._host = tensor
+        elif tensor.is_cuda:
             self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
             self._host.copy_(tensor.detach(), non_blocking=True)
             self._done = torch.cuda.current_stream(tensor.device).record_event()
@@ -72,7 +74,11 @@ class Download:
     def result(self) -> np.ndarray:
         if self._done is not None:
             self._done.synchronize()
-        return self._host.cpu().numpy()
+        return to_host(self._host)
+
+
+def to_host(values: Any) -> np.ndarray:
+    return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from backtrail.nn.cores import Core, Previous
+from backtrail.nn.dense import DenseChain
+from backtrail.nn.device import upload
 
 Obs = tuple[Tensor, ...]  # one tensor for each leaf of the observation space
 Output = tuple[Tensor, Tensor, Tensor]
@@ -18,6 +20,7 @@ class Network(nn.Module):
     state_size: int
     embedding_size: int
     bf16 = False
+    dense: DenseChain | None = None  # the same network in NumPy, where that is faster
     reads_previous = False  # whether `forward` uses the previous action and reward
     has_modes = True  # whether train() and eval() may behave differently
 
@@ -45,6 +48,14 @@ class Network(nn.Module):
         output, embedding, _ = self(tuple(x[None] for x in obs))
         return output[0], embedding[0]
 
+    def infer(self, obs: Any, device: torch.device) -> tuple[Any, Any]:
+        """`step` on stored observations, in evaluation mode and without gradient. Gives arrays or tensors."""
+        if self.dense is not None and self.dense.is_usable():
+            return self.dense.forward(obs)
+        self.set_training(False)
+        with torch.no_grad():
+            return self.step(tuple([upload(x, device) for x in obs]))
+
     def in_precision(self, function: Callable[..., Any], obs: Obs, *more: Any) -> Any:
         if not self.bf16:
             return function(obs, *more)
@@ -52,7 +63,7 @@ class Network(nn.Module):
             return function(obs, *more)
 
     def set_training(self, training: bool) -> None:
-        if self.has_modes and self.training != training:
+        if self.has_modes and self.model.training != training:
             self.train(training)
 
 

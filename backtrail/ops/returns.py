@@ -11,13 +11,14 @@ def n_step_returns(
     Inputs are [T + n − 1, B] and outputs [T, B]. k is n unless the valid steps run out or one is terminal.
     The factor is γ^k, or 0 after a terminal step.
     """
+    if n == 1:
+        return reward * valid, np.where(valid, np.float32(gamma) * ~terminal, np.float32(1)), valid.astype(np.int64)
     length = len(reward) - n + 1
     ahead = np.arange(n)[:, None] + np.arange(length)  # [n, T]
     counted = valid[ahead]
     ends = terminal[ahead] & counted
-    if n > 1:
-        counted[1:] &= ~ends[:-1]
-        np.logical_and.accumulate(counted, out=counted)
+    counted[1:] &= ~ends[:-1]
+    np.logical_and.accumulate(counted, out=counted)
     powers = (gamma ** np.arange(n + 1)).astype(np.float32)
     returns = (reward[ahead] * counted * powers[:n, None, None]).sum(0)
     k = counted.sum(0)

@@ -26,9 +26,11 @@ class Keys:
             gaussian = stream(0, "keys").standard_normal((embedding_size, self.size))
             self.projection = torch.from_numpy(np.linalg.qr(gaussian)[0]).float().contiguous()
 
-    def __call__(self, embeddings: Tensor) -> Tensor:
-        rounded = embeddings.clamp(-HALF_MAX, HALF_MAX).half().float()  # as stored, so equal states get equal keys
-        return rounded if self.projection is None else rounded @ self.projection
+    def __call__(self, embeddings: Any) -> Tensor:
+        return self.of_stored(as_stored(embeddings))  # rounded as the store's are, so equal states get equal keys
+
+    def of_stored(self, stored: Tensor) -> Tensor:
+        return stored.float() if self.projection is None else stored.float() @ self.projection
 
     def columns(self) -> dict[str, Spec]:
         """What the store must keep for each row."""
@@ -42,10 +44,11 @@ class Memory:
     def __init__(self, store: Store, keys: Keys) -> None:
         self.store, self.keys = store, keys
 
-    def write(self, slots: np.ndarray, embeddings: Tensor) -> Tensor:
+    def write(self, slots: np.ndarray, embeddings: Any) -> Tensor:
         """Set these rows' embeddings, and return their keys."""
-        columns, keys = self.store.columns, self.keys(embeddings)
-        columns["embedding"][slots] = embeddings.clamp(-HALF_MAX, HALF_MAX).half().numpy()
+        columns, stored = self.store.columns, as_stored(embeddings)
+        keys = self.keys.of_stored(stored)
+        columns["embedding"][slots] = stored.numpy()
         columns["key_bias"][slots] = key_bias(keys).numpy()
         if "key" in columns:
             columns["key"][slots] = keys.numpy()
@@ -114,6 +117,10 @@ class Memory:
         return memory
 
 
+def as_stored(embeddings: Any) -> Tensor:
+    return torch.as_tensor(embeddings).cpu().clamp(-HALF_MAX, HALF_MAX).half()
+
+
 def key_bias(keys: Tensor) -> Tensor:
     """`−|k|²/2`. Adding `k·q` gives a score that is highest for the key nearest to q."""
-    return keys.square().sum(-1).mul_(-0.5)
+    return torch.linalg.vecdot(keys, keys).mul_(-0.5)

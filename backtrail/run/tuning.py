@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
+import threadpoolctl
 import torch
 
 from backtrail.base.machine import usable_cores
@@ -29,9 +30,17 @@ def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with _blas().limit(limits=1, user_api="blas"):  # NumPy's products are small, and its idle threads spin
+            yield
     finally:
         torch.set_num_threads(before)
+
+
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    """NumPy's own BLAS. PyTorch's, where it is a separate library, follows `torch.set_num_threads`."""
+    everything = threadpoolctl.ThreadpoolController()
+    return everything.select(filepath=[lib["filepath"] for lib in everything.info() if "numpy" in lib["filepath"]])
 
 
 @functools.cache

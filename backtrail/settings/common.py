@@ -20,7 +20,8 @@ class Optimization(Settings):
     max_grad_value: float | None = setting(None, "Clip each element of the gradient to this size.", above=0)
     final_lr_ratio: float = setting(1.0, "The share of lr that is left after lr_decay_steps.", low=0)
     lr_decay_steps: int = setting(1, "Environment steps over which lr falls in a straight line.", low=1)
-    compile: bool = setting(False, "Run the loss through torch.compile, if that works here.")
+    fast_paths: bool = setting(True, "Run small dense networks in NumPy, and call Adam's kernel directly.")
+    compile: bool = setting(False, "Run the learner through torch.compile, if that works here.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,6 +77,7 @@ class Settings:
 
 def _checked(field: dataclasses.Field, options: tuple[Any, ...], value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
+    value = str(value) if type(value).__name__ == "device" else value  # torch.device, without importing torch
     low, high, above = (field.metadata[name] for name in ("low", "high", "above"))
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and (int in options or float in options):
         number = float(value)

@@ -15,9 +15,9 @@ class PolicySettings(AgentSettings):
     beta: float = setting(0.01, "Weight of the entropy bonus.", low=0)
     baseline_weight: float = setting(0.5, "Weight of the learned baseline's loss.", low=0)
     episodes_per_update: int = setting(
-        8, "Episodes in an update, rounded up to the same number from each environment.", low=1
+        4, "Episodes in an update, rounded up to the same number from each environment.", low=1
     )
-    max_episode_rows: int = setting(30_000, "Cut a rollout that has not ended after this many steps.", low=1)
+    max_rollout_steps: int = setting(1000, "Treat an episode as truncated after each so many steps.", low=1)
     backprop_steps: int = setting(
         256, "Steps of a rollout in one backward pass. Recurrent gradients stop there.", low=1
     )
@@ -25,8 +25,8 @@ class PolicySettings(AgentSettings):
 
 def policy_preset(preset: str, family: Family, continuous: bool) -> list[dict[str, Any]]:
     if preset == "paper":  # Williams 1992, with the reward-to-go and baseline of Sutton and Barto's section 13.4
-        layer = dict(normalize_advantages=False, beta=0.0, episodes_per_update=1, lr=1e-3)
-        return [layer, dict(model="nature", clip_rewards=True) if family == "screen" else {}]
+        layer: dict[str, Any] = dict(normalize_advantages=False, beta=0.0, episodes_per_update=1, lr=1e-3)
+        return [layer, dict(model="nature", clip_rewards=True, max_rollout_steps=5000) if family == "screen" else {}]
     if family == "screen":
-        return [dict(lr=1e-3, clip_rewards=True, life_loss_terminal=True, backprop_steps=32)]
+        return [dict(lr=1e-3, clip_rewards=True, life_loss_terminal=True, backprop_steps=32, max_rollout_steps=5000)]
     return [dict(lr=3e-3, beta=0.0 if continuous else 0.01, optimization=dict(max_grad_norm=1.0))]

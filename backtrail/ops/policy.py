@@ -1,0 +1,31 @@
+"""Policy-gradient maths."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def categorical(logits: Tensor, action: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The log-probability of each action, and the entropy, under `softmax(logits)` over the legal actions."""
+    if legal is not None:
+        logits = logits.masked_fill(~legal, -1e9)  # finite, so that 0 × log 0 is 0 and so is its gradient
+    log_p = logits.log_softmax(-1)
+    return log_p.gather(-1, action[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+
+
+def gaussian(mean: Tensor, log_std: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-density of each action, and the entropy, under a Gaussian with a diagonal covariance."""
+    normaliser = (log_std + 0.5 * math.log(2 * math.pi)).sum()
+    log_p = -0.5 * ((action - mean) * torch.exp(-log_std)).square().sum(-1) - normaliser
+    return log_p, (normaliser + 0.5 * len(log_std)).expand(log_p.shape)
+
+
+def leave_one_out_mean(returns: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """For each step [T, B], the mean return from that step on in the batch's other episodes, or 0 if none got there.
+
+    Leaving an episode's own return out keeps the baseline independent of its actions, and the gradient unbiased.
+    """
+    own = returns * valid
+    return (own.sum(1, keepdims=True) - own) / np.maximum(valid.sum(1, keepdims=True) - valid, 1)

@@ -1,0 +1,133 @@
+"""Exporting an agent's network to ONNX."""
+
+import copy
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from backtrail.agents.base import Agent
+from backtrail.agents.reinforce import action_scale
+from backtrail.base.errors import BacktrailError, UsageError, import_extra
+from backtrail.base.files import atomic_file
+from backtrail.base.images import area_weights
+from backtrail.base.observations import Leaf
+from backtrail.ops.td import unrescale
+
+
+def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
+    """Write one step of the agent's network as an ONNX file, and return the names of its inputs and outputs.
+
+    It takes observations as the environment gives them. The file is written only if onnxruntime agrees with
+    PyTorch on it. An exported EVA agent is its network without planning.
+    """
+    if not isinstance(agent, Agent) or Path(out).suffix != ".onnx":
+        raise UsageError(
+            f"export takes a Backtrail agent and a name that ends in .onnx, not {type(agent).__name__} and {out}."
+        )
+    import_extra("onnxscript", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    step = OneStep(agent).eval()
+    example, logger = step.example(2), logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # the exporter's remarks on its own internals
+            program: Any = torch.onnx.export(
+                step,
+                tuple(example.values()),
+                input_names=list(example),
+                output_names=step.output_names,
+                dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in example),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).partition("\n")[0]
+        raise BacktrailError(f"PyTorch cannot export this model to ONNX ({reason}). Replace that operation.") from error
+    finally:
+        logger.setLevel(level)
+    model = program.model_proto.SerializeToString()
+    session, trial = runtime.InferenceSession(model, providers=["CPUExecutionProvider"]), step.example(3)
+    with torch.no_grad():
+        expected = step(*trial.values())
+    for name, ours, theirs in zip(
+        step.output_names, expected, session.run(None, {k: v.numpy() for k, v in trial.items()})
+    ):
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-3, atol=1e-3):
+            raise BacktrailError(f"onnxruntime's {name} differs from PyTorch's, so {out} was not written.")
+    with atomic_file(Path(out)) as file:
+        file.write(model)
+    return list(example), step.output_names
+
+
+class OneStep(nn.Module):
+    """All that lies between an environment's observation and the agent's action values, logits or action."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(agent._network).cpu()
+        self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.network.bf16 = False
+        self.layout, self.actions = agent._layout, copy.deepcopy(agent.action_space)
+        self.rescaled = getattr(agent.settings, "value_rescaling", False)
+        name = (
+            "q_values" if hasattr(agent, "q_values") else "action" if isinstance(self.actions, spaces.Box) else "logits"
+        )
+        self.output_names = [name, "next_state"] if self.network.state_size else [name]
+
+    def example(self, batch: int) -> dict[str, Tensor]:
+        space, generator = copy.deepcopy(self.layout.space), torch.Generator().manual_seed(batch)
+        space.seed(batch)
+        rows, inputs = [space.sample() for _ in range(batch)], {}
+        for leaf in self.layout.leaves:
+            values = np.asarray(self.layout.column(rows, leaf.path))
+            values = np.clip(values, -10, 255).astype(np.float32) if values.dtype.kind == "f" else values
+            inputs[".".join(["obs", *map(str, leaf.path)])] = torch.from_numpy(values)
+        if self.network.state_size:
+            inputs["state"] = torch.rand(batch, self.network.state_size, generator=generator) - 0.5
+        if self.network.reads_previous and isinstance(self.actions, spaces.Discrete):
+            inputs["previous_action"] = torch.eye(int(self.actions.n))[torch.arange(batch) % int(self.actions.n)]
+            inputs["previous_reward"] = torch.rand(batch, generator=generator)
+        return inputs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        obs = tuple(_as_stored(leaf, x) for leaf, x in zip(self.layout.leaves, inputs))
+        rest = inputs[len(obs) :]
+        if not rest:
+            return (self._finish(self.network.step(obs)[0]),)
+        previous = None
+        if self.network.reads_previous:
+            previous = torch.where(rest[1].sum(1) > 0, rest[1].argmax(1), -1)[None], rest[2][None]
+        output, _, state = self.network(tuple(x[None] for x in obs), rest[0], previous)
+        return self._finish(output[0]), state
+
+    def _finish(self, output: Tensor) -> Tensor:
+        if not isinstance(self.actions, spaces.Box):
+            return unrescale(output) if self.rescaled else output
+        bounds = (*action_scale(self.actions), self.actions.low, self.actions.high)
+        centre, reach, low, high = (torch.from_numpy(np.asarray(x, np.float32)) for x in bounds)
+        return torch.minimum(torch.maximum(centre + reach * output.reshape(-1, *self.actions.shape), low), high)
+
+
+def _as_stored(leaf: Leaf, x: Tensor) -> Tensor:
+    """What `ObservationLayout.encode` does, in operations that can be exported."""
+    if leaf.kind == "category":
+        return x.long() - torch.from_numpy(leaf.start)
+    x = x.float()
+    if leaf.channels_last:
+        x = x.permute(0, 3, 1, 2)
+    elif x.ndim == len(leaf.shape):
+        x = x[:, None]
+    if tuple(x.shape[1:]) != leaf.shape:
+        rows, columns = (torch.from_numpy(area_weights(int(side), leaf.shape[-1])) for side in x.shape[-2:])
+        x = rows @ x @ columns.T
+        x = x if leaf.dtype.kind == "f" else torch.floor(x + 0.5)
+    return x

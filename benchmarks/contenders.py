@@ -1,0 +1,192 @@
+"""One library on one workload, in this process: python benchmarks/contenders.py LIBRARY WORK STEPS
+
+All three get the same emulator, network, batch, update rate and loss, and each runs in its own training loop.
+The clock runs over STEPS steps, once learning is under way.
+"""
+
+import json
+import sys
+import tempfile
+import time
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+import backtrail as bt
+from backtrail.base.errors import import_extra
+
+N_ENVS, BATCH, UPDATE_INTERVAL, TARGET_INTERVAL, CAPACITY, WINDOW = 8, 32, 4, 10_000, 100_000, 10
+LR, EPSILON, HIDDEN = 1e-4, 0.1, 64
+GAME = "PongNoFrameskip-v4"
+# PFRL's recurrent DQN starts only once replay has as many finished episodes as a batch has windows. So in that
+# workload every library's games are truncated after this many steps, until the clock starts.
+SHORT_GAME = 100
+
+
+class Clock:
+    def __init__(self, work, steps):
+        self.start = 4 * N_ENVS * SHORT_GAME if work == "recurrent" else 1000  # when learning starts
+        self.first = self.start + (40 if work == "recurrent" else 200)
+        self.last = self.first + steps
+        self.times = {}
+
+    def tick(self, t):
+        if t in (self.first, self.last):
+            self.times.setdefault(t, time.perf_counter())
+
+    @property
+    def rate(self):
+        return (self.last - self.first) / (self.times[self.last] - self.times[self.first])
+
+
+def backtrail(work, clock):
+    env = "CartPole-v1" if work == "cartpole" else GAME
+    settings = dict(
+        lr=LR,
+        explorer=bt.explorers.ConstantEpsilonGreedy(EPSILON),
+        minibatch_size=BATCH,
+        update_interval=UPDATE_INTERVAL,
+        target_update_interval=TARGET_INTERVAL,
+        replay_capacity=CAPACITY,
+        replay_start_size=clock.start,
+        n_step=1,
+        dueling=False,
+        prioritized=False,
+        loss="huber",
+        optimization=bt.Optimization(final_lr_ratio=1.0),
+        device="cpu",
+        model=mlp() if work == "cartpole" else "nature",
+    )
+    if work == "recurrent":
+        recurrence = bt.Recurrence(previous_inputs=False, skip=False)
+        settings |= dict(
+            recurrent=True, sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
+        )
+    agent = bt.agents.DQN(*bt.spaces_of(env), **settings)
+    hooks = [lambda envs, agent, t: clock.tick(t)]
+    bt.train(agent, env, clock.last, n_envs=N_ENVS, eval_interval=None, hooks=hooks, progress=False)
+    return dict(agent.get_statistics())["n_updates"]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2))
+
+
+def pfrl(work, clock):
+    pfrl = import_extra("pfrl", "bench")
+    envs = bt.make_env("CartPole-v1" if work == "cartpole" else GAME, N_ENVS)
+    n_actions, head = int(envs.single_action_space.n), pfrl.q_functions.DiscreteActionValueHead()
+
+    class OldApi(pfrl.env.VectorEnv):
+        num_envs, steps = N_ENVS, 0
+
+        def reset(self, mask=None):
+            if mask is None or not all(mask):
+                self.obs = list(envs.reset(options=None if mask is None else {"reset_mask": ~np.array(mask)})[0])
+            return self.obs
+
+        def step(self, actions):
+            obs, reward, terminated, truncated, _ = envs.step(np.array(actions))
+            self.obs, self.steps = list(obs), self.steps + 1
+            if work == "recurrent" and self.steps % SHORT_GAME == 0 and self.steps * N_ENVS <= clock.start:
+                truncated[:] = True
+            return self.obs, reward, terminated, [{"needs_reset": flag} for flag in truncated]
+
+        def seed(self, seeds):
+            envs.reset(seed=seeds)
+
+        def close(self):
+            envs.close()
+
+    replay, more = pfrl.replay_buffers.ReplayBuffer(CAPACITY), {}
+    if work == "cartpole":
+        model = nn.Sequential(*mlp(), head)
+    elif work == "nature":
+        model = nn.Sequential(pfrl.nn.LargeAtariCNN(), nn.Linear(512, n_actions), head)
+    else:
+        model = pfrl.nn.RecurrentSequential(pfrl.nn.LargeAtariCNN(), nn.LSTM(512, 512), nn.Linear(512, n_actions), head)
+        replay, more = (
+            pfrl.replay_buffers.EpisodicReplayBuffer(CAPACITY),
+            dict(recurrent=True, episodic_update_len=WINDOW),
+        )
+    agent = pfrl.agents.DQN(
+        model,
+        torch.optim.Adam(model.parameters(), LR),
+        replay,
+        0.99,
+        pfrl.explorers.ConstantEpsilonGreedy(EPSILON, lambda: np.random.randint(n_actions)),
+        replay_start_size=clock.start,
+        minibatch_size=BATCH,
+        update_interval=UPDATE_INTERVAL,
+        target_update_interval=TARGET_INTERVAL,
+        max_grad_norm=10,
+        phi=(lambda x: x) if work == "cartpole" else (lambda x: np.asarray(x, dtype=np.float32) / 255),
+        **more,
+    )
+    with tempfile.TemporaryDirectory() as outdir:
+        hooks = [lambda env, agent, t: clock.tick(t)]
+        pfrl.experiments.train_agent_batch(agent, OldApi(), clock.last, outdir, step_hooks=hooks)
+    return agent.optim_t
+
+
+def sb3(work, clock):
+    sb3 = import_extra("stable_baselines3", "bench")
+    vec_env = import_extra("stable_baselines3.common.vec_env", "bench")
+
+    class Emulator(vec_env.VecEnv):
+        def __init__(self):
+            self.envs = bt.make_env(GAME, N_ENVS)
+            super().__init__(N_ENVS, self.envs.single_observation_space, self.envs.single_action_space)
+
+        def reset(self):
+            return self.envs.reset()[0]
+
+        def step_async(self, actions):
+            self.envs.send(actions)
+
+        def step_wait(self):
+            obs, reward, terminated, truncated, _ = self.envs.recv()
+            ended = terminated | truncated
+            infos = [{"terminal_observation": row} if flag else {} for row, flag in zip(obs, ended)]
+            return self.envs.reset(options={"reset_mask": ended})[0], reward, ended, infos
+
+        def get_attr(self, name, indices=None):
+            return [None] * N_ENVS
+
+        def close(self):
+            self.envs.close()
+
+        set_attr = env_method = env_is_wrapped = get_attr
+
+    small = work == "cartpole"
+    agent = sb3.DQN(
+        "MlpPolicy" if small else "CnnPolicy",
+        vec_env.DummyVecEnv([lambda: gymnasium.make("CartPole-v1")] * N_ENVS) if small else Emulator(),
+        learning_rate=LR,
+        buffer_size=CAPACITY,
+        learning_starts=clock.start,
+        batch_size=BATCH,
+        train_freq=1,
+        gradient_steps=N_ENVS // UPDATE_INTERVAL,
+        target_update_interval=TARGET_INTERVAL,
+        exploration_initial_eps=EPSILON,
+        exploration_final_eps=EPSILON,
+        policy_kwargs={"net_arch": [HIDDEN, HIDDEN]} if small else None,
+        device="cpu",
+    )
+    agent.learn(clock.last, callback=lambda *_: clock.tick(agent.num_timesteps) or True)
+    return agent._n_updates
+
+
+if __name__ == "__main__":
+    library, work, steps = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    if len(sys.argv) > 4:
+        torch.set_num_threads(int(sys.argv[4]))
+    clock = Clock(work, steps)
+    updates = {"backtrail": backtrail, "pfrl": pfrl, "sb3": sb3}[library](work, clock)
+    expected = (clock.last - clock.start) // UPDATE_INTERVAL
+    if abs(updates - expected) > 4:
+        sys.exit(f"{library} made {updates} updates where the workload has {expected}.")
+    print(json.dumps(clock.rate))
