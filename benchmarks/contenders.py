@@ -182,8 +182,6 @@ def sb3(work, clock):
 
 if __name__ == "__main__":
     library, work, steps = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    if len(sys.argv) > 4:
-        torch.set_num_threads(int(sys.argv[4]))
     clock = Clock(work, steps)
     updates = {"backtrail": backtrail, "pfrl": pfrl, "sb3": sb3}[library](work, clock)
     expected = (clock.last - clock.start) // UPDATE_INTERVAL

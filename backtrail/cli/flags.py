@@ -47,7 +47,8 @@ def flags_of(cls: type, prefix: str = "") -> Iterator[click.Option]:
 
 def given_flags(values: dict[str, Any]) -> dict[str, Any]:
     """The flags that were typed, with each group's in a dict."""
-    context, given = click.get_current_context(), {}
+    context = click.get_current_context()
+    given: dict[str, Any] = {}
     for name, value in values.items():
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
             group, _, field = name.rpartition("__")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from backtrail.base.errors import UsageError, import_extra
-from backtrail.base.observations import ObservationLayout
 from backtrail.explorers import Explorer
 from backtrail.explorers.discrete import best_legal
 from backtrail.nn.custom import UserNetwork, present, probe

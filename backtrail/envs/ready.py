@@ -63,7 +63,7 @@ class ReadyEnvs(Envs):
         self._latest = obs, info = copy.deepcopy(obs), _overlay({}, info, ended | True)
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             obs = copy.deepcopy(obs)
-            for lane in np.flatnonzero(ended):
+            for lane in np.flatnonzero(ended).tolist():
                 _set_row(obs, lane, info["final_obs"][lane])
             info = _overlay(info, info.get("final_info", {}), ended)
         return obs, np.array(reward, np.float64), terminated, truncated, info
@@ -73,7 +73,7 @@ def _overlay(old: Info, new: Info, lanes: np.ndarray) -> Info:
     """A copy of `old`, with the entries of `new` for `lanes`."""
     merged = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in old.items()}
     for key, value in new.items():
-        if isinstance(value, np.ndarray) and np.shape(merged.get(key)) == value.shape and value.ndim:
+        if isinstance(value, np.ndarray) and getattr(merged.get(key), "shape", None) == value.shape and value.ndim:
             merged[key][lanes] = value[lanes]
         else:
             merged[key] = value.copy() if isinstance(value, np.ndarray) else value

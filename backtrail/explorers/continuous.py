@@ -46,7 +46,7 @@ class AdditiveOU(Explorer):
     def __post_init__(self) -> None:
         self._require("theta", 0, 1, above=True)
         self._require("sigma")
-        self._noise = np.empty(0)  # NaN where an episode is about to start
+        self._noise: np.ndarray = np.empty(0)  # NaN where an episode is about to start
 
     def select_actions(
         self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None

@@ -81,10 +81,10 @@ class Stepper(Stateful):
                 beta1, beta2 = group["betas"]
                 with torch.no_grad():
                     torch._fused_adam_(
-                        *(weights, [p.grad for p in weights], means, squares, [], steps),
-                        **dict(lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"]),
-                        **dict(eps=group["eps"], amsgrad=False, maximize=False),
-                    )
+                        weights, [p.grad for p in weights], means, squares, [], steps,
+                        lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"], eps=group["eps"],
+                        amsgrad=False, maximize=False,
+                    )  # fmt: skip
         return True
 
     def clear(self) -> None:
@@ -135,7 +135,7 @@ def _make_optimizer(
             given.add_param_group({"params": extra})
         return given
     own_groups: Callable[[], list[dict[str, Any]]] | None = getattr(model, "parameter_groups", None)
-    groups = own_groups() if own_groups else [{"params": model.parameters()}]
+    groups: list[dict[str, Any]] = own_groups() if own_groups else [{"params": model.parameters()}]
     groups = [{**group, "params": list(group["params"])} for group in groups]
     groups[-1]["params"] += extra
     if given is not None:

@@ -53,6 +53,7 @@ class DenseChain:
         if self._addresses != [p.data_ptr() for p in self.parameters]:  # first use, or the module was copied
             self._bind()
         x = embedding = self.features(obs)
+        kept: Any
         for kind, weight, bias, extra, _, _ in self._plan:
             embedding, kept = x, x
             if kind == "linear":

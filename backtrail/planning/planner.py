@@ -45,7 +45,7 @@ class Planner(Stateful):
         starts, found = memory.nearest(keys, self.settings.trajectories)
         starts, found = starts[:, ::-1].ravel(), found[:, ::-1].ravel()  # nearest last, so a small buffer keeps it
         steps = memory.store.follow(starts, self.settings.length).trimmed()
-        illegal = memory.store.columns["illegal"].take(steps.slots, 0)
+        illegal: np.ndarray = memory.store.columns["illegal"].take(steps.slots, 0)
         planned = trajectory_backup(
             self.values_along(memory, starts, steps),
             *(steps.action, steps.reward, steps.terminal, steps.valid, self.gamma),

@@ -18,16 +18,17 @@ def require_memory(needed: int, capacity: int, device: torch.device | None) -> N
     on_gpu = device is not None and device.type == "cuda"
     available = torch.cuda.mem_get_info(device)[0] if on_gpu else usable_memory()
     if needed > available:
+        fitting = int(0.7 * capacity * available / needed)
         raise UsageError(
             f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB, but this {'GPU' if on_gpu else 'machine'} "
-            f"has {available / 1e9:,.1f} GB. Set replay_capacity to {int(0.7 * capacity * available / needed):,} or less."
+            f"has {available / 1e9:,.1f} GB. Set replay_capacity to {fitting:,} or less."
         )
 
 
 def may_be_stacked(shape: tuple[int, ...], frame_stack: int | str) -> bool:
     if frame_stack == "auto":
         return len(shape) == 3 and 1 < shape[0] <= MAX_STACK
-    return len(shape) > 1 and 1 < shape[0] == frame_stack <= MAX_STACK
+    return len(shape) > 1 and shape[0] == frame_stack and 1 < shape[0] <= MAX_STACK
 
 
 class FrameColumn(Stateful):

@@ -61,7 +61,7 @@ class Checkpoints:
 
     def load(self) -> dict[str, Any] | None:
         """The newest checkpoint that is sound on every rank, or None if none was ever completed."""
-        faults = []
+        faults: list[str] = []
         for number in sorted(set.intersection(*map(set, self.group.gather(self.numbers()))), reverse=True):
             fault = next(filter(None, self.group.gather(self._fault(number))), None)
             if fault is None:
@@ -128,7 +128,7 @@ class Checkpoints:
         names = []
         for piece in _pieces(array):
             piece = piece.cpu().numpy() if isinstance(piece, torch.Tensor) else piece
-            name = xxhash.xxh3_128_hexdigest(piece)
+            name = xxhash.xxh3_128_hexdigest(piece.data)
             if name not in chunks and name not in self._chunks:
                 with atomic_file(self.folder / "chunks" / name) as file:
                     file.write(piece.data)

@@ -52,7 +52,7 @@ class Ranks(Group):
 def current_group() -> Group:
     """All of torchrun's ranks, or this process alone."""
     if not dist.is_available() or not (
-        dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+        dist.is_initialized() or (int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ)
     ):
         return Group()
     if not dist.is_initialized():

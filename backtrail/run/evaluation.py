@@ -77,7 +77,7 @@ def evaluate(
 
 def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
     """Unless told otherwise, a game stacks as many frames as the agent was made for."""
-    shape = getattr(getattr(agent, "observation_space", None), "shape", None) or ()
+    shape: tuple[int, ...] = getattr(getattr(agent, "observation_space", None), "shape", None) or ()
     if options.frame_stack is None and is_atari(env) and shape[1:] == (84, 84):
         return options.updated({"frame_stack": shape[0]})
     return options

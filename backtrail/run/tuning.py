@@ -19,9 +19,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def threads_for(agent: Any) -> int:
     """A small network gains nothing from a second thread, whose core the emulator can use instead."""
     model = getattr(agent, "model", None)
-    if isinstance(model, torch.nn.Module) and getattr(agent, "_model_given", None) != "impala":
-        if sum(weights.numel() for weights in model.parameters()) < SMALL_NETWORK:
-            return 1
+    weights = sum(p.numel() for p in model.parameters()) if isinstance(model, torch.nn.Module) else SMALL_NETWORK
+    if weights < SMALL_NETWORK and getattr(agent, "_model_given", None) != "impala":  # few weights, much arithmetic
+        return 1
     return min(torch.get_num_threads(), usable_cores())
 
 

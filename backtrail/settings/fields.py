@@ -82,9 +82,9 @@ def _checked(field: dataclasses.Field, options: tuple[Any, ...], value: Any) -> 
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and (int in options or float in options):
         number = float(value)
         fits = math.isfinite(number) and (float in options or number == int(number))
-        if fits and (low is None or number >= low) and (high is None or number <= high):
-            if above is None or number > above:
-                return number if float in options else int(value)  # type: ignore[call-overload]
+        fits &= (low is None or number >= low) and (above is None or number > above)
+        if fits and (high is None or number <= high):
+            return number if float in options else int(value)  # type: ignore[call-overload]
     elif type(value) in options or (isinstance(value, str) and value in options):
         return value
     limits = [

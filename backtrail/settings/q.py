@@ -89,17 +89,18 @@ Layer = dict[str, Any]  # settings to lay over those so far; "model" and "explor
 
 _QUICK: dict[Family, Layer] = {
     "screen": dict(
-        explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 40_000),
-        lr=5e-4,
+        explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 20_000),
+        lr=1.5e-3,
         dueling=True,
         prioritized=True,
-        n_step=5,
+        n_step=8,
         loss="squared",
         minibatch_size=64,
         update_interval=16,
         target_update_interval=1600,
-        replay_start_size=5000,
+        replay_start_size=2000,
         priorities=dict(normalize="mean"),
+        optimization=dict(final_lr_ratio=0.2, lr_decay_steps=200_000),
     ),
     "grid": dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.02, 100_000),

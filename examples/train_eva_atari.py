@@ -1,0 +1,21 @@
+"""Train EVA on an Atari game, then score the same network with its planning switched off."""
+
+import argparse
+
+import backtrail as bt
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--env", default="PongNoFrameskip-v4")
+parser.add_argument("--steps", type=int, help="default: the preset's")
+parser.add_argument("--memory-weight", type=float, default=0.4, help="the planner's share of the action values")
+parser.add_argument("--recurrent", action="store_true", help="plan on top of recurrent double DQN")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--out", default="runs/eva")
+args = parser.parse_args()
+
+core = {"recurrent": True, "double": True} if args.recurrent else {}
+agent = bt.agents.EVA(*bt.spaces_of(args.env), memory_weight=args.memory_weight, seed=args.seed, **core)
+result = bt.train(agent, args.env, args.steps, outdir=args.out)
+print(f"with planning     {result.stochastic}")
+print(f"without planning  {bt.evaluate(bt.load(args.out, memory_weight=0), args.env, policy='stochastic')}")
+print(f"Planning changed {dict(agent.get_statistics()).get('planning_changed_action', 0):.0%} of recent actions.")

@@ -1,0 +1,48 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+
+import backtrail as bt
+from tests.toys import Target, two_layers
+
+
+def exported(agent, path):
+    torch.manual_seed(0)
+    for weight in agent.model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    names = bt.export(agent, path / "net.onnx")
+    session = onnxruntime.InferenceSession(path / "net.onnx")
+    assert names == ([x.name for x in session.get_inputs()], [x.name for x in session.get_outputs()])
+    return lambda **inputs: session.run(None, inputs)
+
+
+@pytest.mark.parametrize(
+    ("core", "space"), [("lstm", spaces.Box(0, 255, (4, 84, 84), np.uint8)), ("gru", spaces.Discrete(4, start=3))]
+)
+def test_a_recurrent_export_follows_the_agent_through_an_episode(core, space, tmp_path):
+    agent = bt.agents.EVA(space, spaces.Discrete(3), recurrent=True, core=core, hidden_size=8)
+    step = exported(agent, tmp_path)
+    state = np.zeros((1, 16 if core == "lstm" else 8), np.float32)
+    action, reward = np.zeros((1, 3), np.float32), np.zeros(1, np.float32)
+    space.seed(0)
+    with agent.eval_mode():
+        for _ in range(3):
+            obs = np.array([space.sample()])
+            q, state = step(obs=obs, state=state, previous_action=action, previous_reward=reward)
+            assert q == pytest.approx(agent.q_values(obs), abs=1e-3)
+            action, reward = np.eye(3, dtype=np.float32)[agent.batch_act(obs)], np.float32([-1])
+            agent.batch_observe(obs, reward, [False], [False])
+
+
+def test_the_users_own_network_exports(tmp_path):
+    agent, obs = bt.agents.DQN(*bt.spaces_of("CartPole-v1"), model=two_layers()), np.ones((5, 4), np.float32)
+    assert exported(agent, tmp_path)(obs=obs)[0] == pytest.approx(agent.q_values(obs), abs=1e-5)
+
+
+def test_a_gaussian_policy_exports_its_greedy_action(tmp_path):
+    agent, obs = bt.agents.REINFORCE(*bt.spaces_of(Target)), np.float32([[-1], [0.3]])
+    step = exported(agent, tmp_path)
+    with agent.eval_mode():
+        assert step(obs=obs)[0] == pytest.approx(agent.batch_act(obs), abs=1e-4)

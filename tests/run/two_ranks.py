@@ -1,0 +1,68 @@
+"""What each of two ranks runs for test_distributed.py. It leaves its findings in the folder given."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import backtrail as bt
+from backtrail.run.distributed import current_group
+from tests.toys import SMALL, train, weights
+
+CARTPOLE = bt.spaces_of("CartPole-v1")
+SGD = dict(lr=0.1, optimization={"algorithm": "sgd", "final_lr_ratio": 1})
+
+
+def one_update(name, lanes, group=None):
+    """The weights after one update on made-up episodes of these lanes, of four."""
+    rng = np.random.default_rng(0)
+    obs, action, reward = (
+        rng.normal(size=(4, 4, 4))[:, lanes],
+        rng.integers(2, size=(3, 4))[:, lanes],
+        rng.normal(size=(3, 4))[:, lanes],
+    )
+    if name == "dqn":
+        agent = bt.agents.DoubleDQN(*CARTPOLE, minibatch_size=3 * len(lanes), **SGD)
+    else:
+        agent = bt.agents.REINFORCE(*CARTPOLE, episodes_per_update=4, baseline=name, **SGD)
+    if group is not None:
+        agent._join(group)
+    for t in range(3):
+        agent.batch_act(obs[t])
+        agent._actor.action = action[t]
+        agent.batch_observe(obs[t + 1], reward[t], [t == 2] * len(lanes), [False] * len(lanes))
+    if name == "dqn":
+        replay = agent._replay
+        (batch,) = agent._learner.batches(replay.windows, np.arange(3 * len(lanes)), None, False)
+        agent._stepper.step(0, agent._learner.backward(replay.windows, batch).gradient_norm)
+    return weights(agent)
+
+
+def main(out):
+    group, found = current_group(), {}
+
+    def die_once(envs, agent, t):
+        if group.rank == 1 and t >= 500 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        steps.append(t)
+
+    for name in ("killed", "alone"):
+        steps, agent = [], bt.agents.EVA(*CARTPOLE, prioritized=True, **SMALL)
+        settings = dict(
+            n_envs=2, checkpoint_interval=200 if name == "killed" else "auto", eval_interval=400, eval_episodes=2
+        )
+        train(agent, "CartPole-v1", 800, outdir=out / name, hooks=[die_once], **settings)
+        found[name], found[f"{name}-from"] = weights(agent), steps[0]
+        found["replay"] = torch.from_numpy(agent._replay.store.read(np.arange(4))[0])
+    for name in ("dqn", "mean", "learned"):
+        found[name] = one_update(name, [2 * group.rank, 2 * group.rank + 1], group)
+    agent = bt.agents.REINFORCE(*CARTPOLE)
+    result = train(agent, "CartPole-v1", 200_000, n_envs=2, eval_interval=4000, eval_episodes=5, target_score=200)
+    torch.save({**found, "learner": weights(agent), "score": result.greedy.mean}, out / f"{group.rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
