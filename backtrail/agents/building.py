@@ -27,7 +27,10 @@ S = TypeVar("S", bound=AgentSettings)
 
 
 def family_of(space: spaces.Space) -> Family:
-    width = width_of_images(ObservationLayout(space))
+    layout = ObservationLayout(space)
+    if all(leaf.kind == "category" for leaf in layout.leaves):
+        return "table"
+    width = width_of_images(layout)
     return "screen" if width >= SMALL_FROM else "grid" if width else "vector"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from backtrail.base.errors import UsageError
 from backtrail.nn.device import seeded_torch
-from backtrail.nn.heads import LinearHead
+from backtrail.nn.heads import DuelingHead
 
 
 class EncoderDecoder(nn.Module):
@@ -59,7 +59,7 @@ class EncoderDecoder(nn.Module):
                     "rnn": nn.GRU(size, size),
                     "query": nn.Linear(size, size),
                     "join": nn.Sequential(nn.Linear(2 * size, size), nn.LayerNorm(size), nn.ReLU()),
-                    "head": LinearHead(size, n_tokens),
+                    "head": DuelingHead(size, n_tokens),  # a shift shared by all logits does a policy no harm
                 }
             )
 

@@ -7,7 +7,8 @@ from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
 MODELS = ("nature", "small", "impala")
-Family = Literal["screen", "grid", "vector"]  # large images such as Atari's, small ones such as MinAtar's, the rest
+# Large images such as Atari's, small ones such as MinAtar's, nothing but categories, and the rest.
+Family = Literal["screen", "grid", "table", "vector"]
 
 
 @dataclass(frozen=True, kw_only=True)

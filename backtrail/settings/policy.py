@@ -29,4 +29,5 @@ def policy_preset(preset: str, family: Family, continuous: bool) -> list[dict[st
         return [layer, dict(model="nature", clip_rewards=True, max_rollout_steps=5000) if family == "screen" else {}]
     if family == "screen":
         return [dict(lr=1e-3, clip_rewards=True, life_loss_terminal=True, backprop_steps=32, max_rollout_steps=5000)]
-    return [dict(lr=3e-3, beta=0.0 if continuous else 0.01, optimization=dict(max_grad_norm=1.0))]
+    optimization = dict(max_grad_norm=1.0, final_lr_ratio=0.2, lr_decay_steps=200_000)
+    return [dict(lr=3e-3, beta=0.0 if continuous else 0.01, optimization=optimization)]

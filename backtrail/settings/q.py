@@ -116,20 +116,23 @@ _QUICK: dict[Family, Layer] = {
         explorer=LinearDecayEpsilonGreedy(1.0, 0.05, 15_000),
         lr=1e-3,
         dueling=True,
-        n_step=3,
+        n_step=8,
         minibatch_size=128,
         update_interval=8,
         target_update_interval=400,
         replay_start_size=1000,
-        optimization=dict(final_lr_ratio=0.1, lr_decay_steps=100_000),
+        optimization=dict(final_lr_ratio=0.05, lr_decay_steps=80_000),
     ),
 }
+# Where one random action can cost much, as in Taxi, long uncorrected returns do more harm than good.
+_QUICK["table"] = dict(_QUICK["vector"], n_step=3, optimization=dict(final_lr_ratio=0.1, lr_decay_steps=100_000))
 _R2D2: Layer = dict(value_rescaling=True, priorities=dict(initial="acting"))
 _QUICK_RECURRENT: dict[Family, Layer] = {
     "screen": dict(minibatch_size=16, update_interval=64),
     "grid": dict(minibatch_size=16, update_interval=64),
-    "vector": dict(minibatch_size=16, update_interval=16, sequence_length=20, burn_in=4),
+    "vector": dict(minibatch_size=16, update_interval=16, sequence_length=20, burn_in=4, n_step=3),
 }
+_QUICK_RECURRENT["table"] = _QUICK_RECURRENT["vector"]
 
 # Mnih et al. 2015, in the units of its released code: intervals count steps.
 _PAPER: Layer = dict(

@@ -45,7 +45,7 @@ class RunSettings(Settings):
 
 def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:
     if agent == "reinforce" and family != "screen":
-        return dict(steps=200_000 if family == "vector" else 1_000_000, n_envs=4, eval_interval=50_000)
+        return dict(steps=1_000_000 if family == "grid" else 200_000, n_envs=4, eval_interval=50_000)
     if preset == "paper" and family == "screen":
         return dict(steps=50_000_000, n_envs=8, eval_interval=250_000)
     if family == "screen":
