@@ -13,7 +13,11 @@ from backtrail.settings.fields import Settings
 from backtrail.settings.run import EnvSettings, RunSettings, run_preset
 
 PAGE = Path(__file__).with_name("reference.md")
-ATARI, GRID, VECTOR = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Box(0, 1, (10, 10, 4), bool), spaces.Box(-1, 1, (4,))
+ATARI, GRID, VECTOR = (
+    spaces.Box(0, 255, (4, 84, 84), np.uint8),
+    spaces.Box(0, 1, (10, 10, 4), bool),
+    spaces.Box(-1, 1, (4,)),
+)
 INTRO = """# Settings
 
 Each setting is a keyword, and a flag of `backtrail train`: `n_step=3` is `--n-step 3`, and `dueling=False` is `--no-dueling`.
@@ -47,19 +51,41 @@ def table(title, columns, more=()):
 
 
 def agent_table(title, cls, recurrent_too):
-    kinds = {"Atari": (ATARI, {}), "Small images": (GRID, {}), "Vectors": (VECTOR, {}), "Categories": (spaces.Discrete(3), {}), "Paper": (ATARI, {"preset": "paper"})}
+    kinds = {
+        "Atari": (ATARI, {}),
+        "Small images": (GRID, {}),
+        "Vectors": (VECTOR, {}),
+        "Categories": (spaces.Discrete(3), {}),
+        "Paper": (ATARI, {"preset": "paper"}),
+    }
     if recurrent_too:
-        kinds |= {f"{name}, recurrent": (kinds[name][0], {**kinds[name][1], "recurrent": True}) for name in ("Atari", "Vectors", "Paper")}
+        kinds |= {
+            f"{name}, recurrent": (kinds[name][0], {**kinds[name][1], "recurrent": True})
+            for name in ("Atari", "Vectors", "Paper")
+        }
     agents = {name: cls(space, spaces.Discrete(2), **more) for name, (space, more) in kinds.items()}
     more = [("model", [agent._model_given for agent in agents.values()], "small, nature, impala, or your own.")]
     if recurrent_too:
         short = [describe(agent.explorer).replace("EpsilonGreedy", "") for agent in agents.values()]
-        more.append(("explorer", [" ".join(part.rpartition("=")[2] for part in text.replace("(", " ").rstrip(")").split()) for text in short], "ε-greedy."))
+        more.append(
+            (
+                "explorer",
+                [
+                    " ".join(part.rpartition("=")[2] for part in text.replace("(", " ").rstrip(")").split())
+                    for text in short
+                ],
+                "ε-greedy.",
+            )
+        )
     return table(title, {name: agent.settings for name, agent in agents.items()}, more)
 
 
 def text():
-    kinds = {"Atari": ("quick", "screen", "dqn"), "Small images": ("quick", "grid", "dqn"), "Vectors": ("quick", "vector", "dqn")}
+    kinds = {
+        "Atari": ("quick", "screen", "dqn"),
+        "Small images": ("quick", "grid", "dqn"),
+        "Vectors": ("quick", "vector", "dqn"),
+    }
     kinds |= {"Paper": ("paper", "screen", "dqn"), "Vectors, REINFORCE": ("quick", "vector", "reinforce")}
     return (
         INTRO

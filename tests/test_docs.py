@@ -85,7 +85,9 @@ def test_examples_run(commands, printed, briefly, monkeypatch, capsys):
 
 
 def test_every_example_is_run():
-    assert {command.split()[0] for commands, _ in EXAMPLES for command in commands} == {path.name for path in ROOT.glob("examples/*.py")}
+    assert {command.split()[0] for commands, _ in EXAMPLES for command in commands} == {
+        path.name for path in ROOT.glob("examples/*.py")
+    }
 
 
 def test_runs_survive_being_killed():

@@ -18,6 +18,7 @@ class Actor(Stateful):
     """Training has one actor, and each evaluation a fresh one, so that neither can disturb the other."""
 
     state_fields = ("state", "last_action", "last_reward", "rng", "explorer", "planner")
+    no_action = -1
 
     def __init__(
         self, network: Network, device: torch.device, lanes: int, rng: np.random.Generator, explorer: Explorer
@@ -25,7 +26,7 @@ class Actor(Stateful):
         self.network, self.device, self.lanes, self.rng, self.explorer = network, device, lanes, rng, explorer
         self.planner: Planner | None = None
         self.state = torch.zeros(lanes, network.state_size, device=device)
-        self.last_action = np.full(lanes, -1)
+        self.last_action = np.full(lanes, self.no_action)
         self.last_reward = np.zeros(lanes, np.float32)
         self.action: np.ndarray | None = None  # chosen, and not yet observed
         self._next_state = self.state
@@ -55,7 +56,7 @@ class Actor(Stateful):
         """The chosen action was taken, and paid this."""
         if self.network.state_size and self.action is not None:
             self.state, self.last_reward = self._next_state, reward.astype(np.float32)
-            if self.action.ndim == 1:
+            if self.action.shape == self.last_action.shape:  # a Gaussian policy does not read its last action
                 self.last_action = self.action.copy()
         self.action = None
 
@@ -64,4 +65,4 @@ class Actor(Stateful):
             self.explorer.reset(ended)
             if self.network.state_size:
                 self.state = self.state.masked_fill(upload(ended, self.device)[:, None], 0)
-                self.last_action[ended], self.last_reward[ended] = -1, 0
+                self.last_action[ended], self.last_reward[ended] = self.no_action, 0

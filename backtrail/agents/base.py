@@ -22,7 +22,7 @@ from backtrail.base.state import Stateful
 from backtrail.explorers import Explorer
 from backtrail.learners.stepper import Stepper
 from backtrail.nn.network import Network
-from backtrail.settings.common import AgentSettings
+from backtrail.settings.common import AgentSettings, Family
 
 
 class Outcome(NamedTuple):
@@ -50,9 +50,8 @@ class Agent(Stateful):
     def __init__(self, observation_space: Any, action_space: Any, preset: str, arguments: dict[str, Any]) -> None:
         vars(self).clear()  # resuming may make an agent again, with the settings that its run was started with
         require_preset(preset)
-        self.observation_space, self.action_space = modernise(observation_space), modernise(action_space)
+        self.observation_space, self.action_space, self._family = self._checked_spaces(observation_space, action_space)
         self.preset, self.training, self.t = preset, True, 0
-        self._family = family_of(self.observation_space)
         self._arguments = {name: value for name, value in arguments.items() if value is not None}
         self._model_given: Any = None
         self._group = Group()
@@ -142,7 +141,7 @@ class Agent(Stateful):
         """Act without learning, through a fresh actor. Giving an `explorer` makes the policy stochastic."""
         require_choice("policy", policy, ("greedy", "stochastic"))
         if explorer is not None:
-            explorer = copy.deepcopy(as_explorer(explorer, isinstance(self.action_space, spaces.Box)))
+            explorer = copy.deepcopy(self._as_explorer(explorer))
         self._evaluations += 1
         rng = stream(self.settings.seed, "evaluation", self._evaluations) if seed is None else stream(seed, "policy")
         before = self.training, self._eval_actor, self._eval_plan
@@ -181,6 +180,17 @@ class Agent(Stateful):
 
     # What a kind of agent supplies.
 
+    def _checked_spaces(self, observations: Any, actions: Any) -> tuple[Any, Any, Family]:
+        if isinstance(observations, dict):
+            raise UsageError(
+                f"{type(self).__name__} is a single agent, but these are the spaces of a team of {len(observations)}. "
+                "Use QMIX or MADDPG."
+            )
+        return modernise(observations), modernise(actions), family_of(modernise(observations))
+
+    def _as_explorer(self, explorer: Any) -> Explorer:
+        return as_explorer(explorer, isinstance(self.action_space, spaces.Box))
+
     def _choose(self, actor: Actor, obs: Arrays, mask: np.ndarray | None) -> np.ndarray:
         raise NotImplementedError
 
@@ -211,7 +221,7 @@ class Agent(Stateful):
         """The parts named in `found` have just been loaded."""
 
     def _for_env(self, action: np.ndarray) -> np.ndarray:
-        return action + self.action_space.start  # type: ignore[attr-defined]
+        return action + self.action_space.start
 
     # Shared by all.
 
@@ -259,7 +269,7 @@ class Agent(Stateful):
     def _checked_reward(self, reward: np.ndarray) -> np.ndarray:
         finite = np.abs(reward) <= np.finfo(np.float32).max
         if not finite.all():
-            env = int(finite.argmin())
+            env = int(np.argwhere(~finite)[0, 0])
             raise NonFiniteError(
                 f"Environment {env} gave a non-finite reward ({reward[env]}) at step {self.t + len(reward)}. "
                 "Fix the environment's reward."

@@ -68,14 +68,15 @@ def implied_by(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"recurrent": has_state}
 
 
-def as_explorer(explorer: Any, continuous: bool = False) -> Explorer:
+def as_explorer(explorer: Any, continuous: bool | None = False) -> Explorer:
+    """`continuous` is None where either kind will do."""
     if isinstance(explorer, str):
         explorer = parse(explorer)
     if not isinstance(explorer, Explorer):
         if isinstance(explorer, type) or not hasattr(explorer, "select_action"):
             raise UsageError(f"explorer must be an instance from bt.explorers or pfrl.explorers, not {explorer!r}.")
         explorer = PfrlExplorer(explorer)
-    if explorer.continuous != continuous:
+    if continuous not in (None, explorer.continuous):
         kind, example = ("continuous", "AdditiveGaussian") if continuous else ("discrete", "ConstantEpsilonGreedy")
         raise UsageError(f"{type(explorer).__name__} cannot explore {kind} actions. Use {example}, for one.")
     return explorer

@@ -1,6 +1,6 @@
 """DQN and its named variants. They are one agent, and differ only in their defaults."""
 
-import bisect
+import functools
 import math
 from collections import deque
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from backtrail.agents.base import Agent, Outcome
 from backtrail.agents.building import as_explorer, build_network, implied_by, layered, layout_for
 from backtrail.agents.calibration import calibrate
 from backtrail.agents.q_replay import QReplay
+from backtrail.agents.schedule import due, in_order
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import Arrays
 from backtrail.base.seeding import stream
@@ -21,6 +22,7 @@ from backtrail.explorers import ConstantEpsilonGreedy, Explorer, Greedy
 from backtrail.explorers.discrete import EpsilonGreedy, best_legal
 from backtrail.learners.q import Lesson, QLearner
 from backtrail.learners.stepper import Stepper
+from backtrail.learners.target import move_towards
 from backtrail.learners.unroll import outputs_along
 from backtrail.nn.device import choose_device, to_host, upload
 from backtrail.ops.td import unrescale
@@ -100,10 +102,7 @@ class DQN(Agent):
             if hasattr(model, "max_episode_steps"):  # it wants whole episodes, as an encoder-decoder does
                 layers.append(dict(sequence_length=model.max_episode_steps, burn_in=0, recurrence={"period": None}))
         preset, parts = layered(QSettings(), layers)
-        settings = preset.updated(given)
-        # A preset gives way where it would clash with what was asked for.
-        if "replay_start_size" not in given:
-            settings = settings.updated({"replay_start_size": min(preset.replay_start_size, settings.replay_capacity)})
+        settings = preset.overridden(given)
         if settings.recurrence.period == preset.recurrence.period and settings.period > settings.sequence_length:
             settings = settings.updated({"recurrence": {"period": None}})
         settings.check()
@@ -147,7 +146,7 @@ class DQN(Agent):
         return self._planned(fresh, q, embedding) if planned else q
 
     def sync_target_network(self) -> None:
-        self._learner.sync_target(self.settings.soft_update_tau)
+        move_towards(self._target, self._network, self.settings.soft_update_tau)
         self._syncs += 1
 
     def get_statistics(self) -> list[tuple[str, Any]]:
@@ -301,17 +300,11 @@ class DQN(Agent):
         if self._learned_ahead or replay is None:
             return
         self._learned_ahead = True
-        updates = _multiples(settings.update_interval * self._group.size, self.t, steps)
-        syncs = _multiples(settings.target_update_interval, self.t, steps)
+        updates, syncs = due(settings, self.t, steps, self._group.size)
         if updates:
             replay.sampler.refresh()
             self._learning = self._learning or self._start_learning(replay)
-        for sync in syncs:  # a sync comes before the update of the same step, as in PFRL
-            before = bisect.bisect_left(updates, sync)
-            self._update(replay, updates[:before])
-            updates = updates[before:]
-            self.sync_target_network()
-        self._update(replay, updates)
+        in_order(updates, syncs, functools.partial(self._update, replay), self.sync_target_network)
 
     def _start_learning(self, replay: QReplay) -> bool:
         store = replay.store
@@ -360,7 +353,7 @@ class DQN(Agent):
 
     def _loaded(self, found: set[str], memory: dict[str, Any] | None) -> None:
         if "target_model" not in found:
-            self._learner.sync_target()
+            move_towards(self._target, self._network)
         self._loaded_memory = Memory.from_saved(memory, self._keys) if memory and self._keys else None
 
 
@@ -383,10 +376,6 @@ class EVA(DQN):
 
     name = "eva"
     defaults: ClassVar[dict[str, Any]] = {"memory_weight": 0.4}
-
-
-def _multiples(interval: int, t: int, steps: int) -> range:
-    return range((t // interval + 1) * interval, t + steps + 1, interval)
 
 
 def _mean(values: deque[float]) -> float:

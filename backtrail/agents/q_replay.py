@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
 from backtrail.base.state import Stateful
 from backtrail.learners.q import Lesson, targets_of
@@ -45,11 +44,7 @@ class QReplay(Stateful):
         )
         shape = (settings.sequence_length, settings.period, settings.burn_in, state_size) if state_size else ()
         self.windows = Windows(self.store, settings.n_step, *shape)
-        if self.store.rows < self.windows.rows_needed:
-            raise UsageError(
-                f"replay_capacity={settings.replay_capacity:,} leaves each of {lanes} environments too few steps for "
-                f"one window. Raise it to at least {self.windows.rows_needed * lanes:,}."
-            )
+        self.windows.require_room(settings.replay_capacity)
         self.memory = Memory(self.store, keys) if keys else None
         self.masked = False  # whether any action mask has been seen
         self.sampler = UniformSampler(self.windows, rng)

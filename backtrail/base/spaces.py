@@ -10,6 +10,14 @@ from backtrail.base.errors import UsageError
 SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict"
 
 
+class TeamSpaces(dict):
+    """A space for each agent, by name. Those of observations also know the space of the global `state`, if any."""
+
+    def __init__(self, by_agent: Any = (), state: spaces.Space | None = None) -> None:
+        super().__init__(by_agent)
+        self.state = state
+
+
 def modernise(space: Any) -> spaces.Space:
     """The same space as a Gymnasium object, whether it came from Gymnasium or from old Gym."""
     return space if isinstance(space, spaces.Space) else from_json(to_json(space))
@@ -17,6 +25,9 @@ def modernise(space: Any) -> spaces.Space:
 
 def to_json(space: Any) -> dict[str, Any]:
     kinds = {cls.__name__ for cls in type(space).__mro__}  # by name, so that old Gym's classes count too
+    if isinstance(space, TeamSpaces):
+        state = None if space.state is None else to_json(space.state)
+        return {"type": "Team", "spaces": [[name, to_json(part)] for name, part in space.items()], "state": state}
     if "Box" in kinds:
         bounds = {name: _bound(getattr(space, name)) for name in ("low", "high")}
         return {"type": "Box", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name, **bounds}
@@ -34,8 +45,11 @@ def to_json(space: Any) -> dict[str, Any]:
     raise UsageError(f"{space!r} is not a space that Backtrail can use. Give a {SUPPORTED}, as bt.spaces_of(env) does.")
 
 
-def from_json(data: dict[str, Any]) -> spaces.Space:
+def from_json(data: dict[str, Any]) -> Any:
     match data["type"]:
+        case "Team":
+            state = data["state"] and from_json(data["state"])
+            return TeamSpaces([(name, from_json(part)) for name, part in data["spaces"]], state)
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (np.broadcast_to(np.array(data[name], object).astype(dtype), shape) for name in ("low", "high"))

@@ -16,9 +16,11 @@ from backtrail.settings.fields import merged
 from backtrail.settings.policy import PolicySettings
 from backtrail.settings.q import QSettings
 from backtrail.settings.run import EnvSettings, RunSettings
+from backtrail.settings.teams import MaddpgSettings, QmixSettings
 
-AGENTS = {**dict.fromkeys(("dqn", "double-dqn", "recurrent-dqn", "eva"), QSettings), "reinforce": PolicySettings}
-_SETTINGS = [flag for cls in (RunSettings, EnvSettings, QSettings, PolicySettings) for flag in flags_of(cls)]
+AGENTS: dict[str, Any] = dict.fromkeys(("dqn", "double-dqn", "recurrent-dqn", "eva"), QSettings)
+AGENTS |= {"reinforce": PolicySettings, "qmix": QmixSettings, "maddpg": MaddpgSettings}
+_SETTINGS = [flag for cls in (RunSettings, EnvSettings, *AGENTS.values()) for flag in flags_of(cls)]
 
 
 @click.command()
@@ -37,8 +39,9 @@ def train(
 ) -> None:
     """Train AGENT on ENV, evaluate it and plot its curve.
 
-    AGENT is dqn, double-dqn, recurrent-dqn, eva or reinforce. ENV is an Atari game (pong, ALE/Pong-v5,
-    PongNoFrameskip-v4), a Gymnasium id, or module:function. What no flag sets comes from the preset.
+    AGENT is dqn, double-dqn, recurrent-dqn, eva, reinforce, qmix or maddpg. ENV is an Atari game (pong,
+    ALE/Pong-v5, PongNoFrameskip-v4), a Gymnasium id, a team (mpe2/simple_spread_v4), or module:function.
+    What no flag sets comes from the preset.
     """
     if agent not in AGENTS:
         raise UsageError(

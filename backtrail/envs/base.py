@@ -26,6 +26,7 @@ class Envs(VectorEnv):
     reseed_after: int | None = 0
     may_idle = False  # whether `idle` is ever set
     truncation_is_a_cap = False  # whether a truncated episode was stopped for taking too long
+    agent_names: tuple[Any, ...] = ()  # of a team, whose rewards have a column for each
 
     def __init__(self, n_envs: int, observation_space: spaces.Space, action_space: spaces.Space, seed: int | None):
         self.num_envs = n_envs
@@ -80,6 +81,23 @@ class Envs(VectorEnv):
         step = self._recv()
         self._awaiting_reset = step[2] | step[3]
         return step
+
+    def record_spec(self) -> tuple[tuple[int, ...], Any]:
+        """The shape and dtype in which a checkpoint keeps one environment's action."""
+        space = self.single_action_space
+        return space.shape or (), np.int32 if isinstance(space, spaces.Discrete) else space.dtype
+
+    def to_record(self, actions: Any) -> np.ndarray:
+        return actions
+
+    def from_record(self, record: np.ndarray, obs: Any, mask: np.ndarray | None) -> Any:
+        """The recorded actions, with a legal one in place of each that is illegal now."""
+        if mask is None and isinstance(obs, dict):
+            mask = obs.get("action_mask")
+        if mask is None:
+            return record.copy()
+        first = getattr(self.single_action_space, "start", 0)
+        return np.where(mask.astype(bool)[np.arange(len(record)), record - first], record, mask.argmax(1) + first)
 
     def _checked(self, actions: Any) -> Any:
         space = self.single_action_space

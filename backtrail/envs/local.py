@@ -1,9 +1,9 @@
 """Gymnasium environments stepped one after another, in this process or each in its own."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -12,21 +12,42 @@ from backtrail.envs.base import Envs, Info, Seeds, Step
 from backtrail.envs.worker import Worker
 
 
+def make_all(make: Callable[[], Any], count: int, subprocess: bool) -> list[Any]:
+    envs: list[Any] = []
+    with _closed_on_error(envs):
+        for index in range(count):
+            envs.append(Worker(make, index) if subprocess else make())
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
+            raise UsageError("The function returned the same environment twice. Make a new one at each call.")
+    return envs
+
+
+@contextlib.contextmanager
+def _closed_on_error(envs: list[Any]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for env in envs:
+            env.close()
+        raise
+
+
 class GymEnvs(Envs):
-    def __init__(self, make: Callable[[], gymnasium.Env], n_envs: int, seed: int | None, subprocess: bool) -> None:
-        self.envs: list[Any] = []
-        self._subprocess = subprocess
-        try:
-            for index in range(n_envs):
-                self.envs.append(Worker(make, index) if subprocess else make())
-            if len({id(getattr(env, "unwrapped", env)) for env in self.envs}) < n_envs:
-                raise UsageError("The function returned the same environment twice. Make a new one at each call.")
-            super().__init__(n_envs, self.envs[0].observation_space, self.envs[0].action_space, seed)
-        except BaseException:
-            self.close_extras()
-            raise
-        self._obs: list[Any] = [None] * n_envs
-        self._infos: list[Info] = [{}] * n_envs
+    def __init__(self, envs: list[Any], seed: int | None) -> None:
+        self.envs, self._subprocess = envs, isinstance(envs[0], Worker)
+        with _closed_on_error(envs):
+            super().__init__(len(envs), *self._spaces(), seed)
+        self._obs: list[Any] = [None] * len(envs)
+        self._infos: list[Info] = [{}] * len(envs)
+
+    def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        return self.envs[0].observation_space, self.envs[0].action_space
+
+    def _split(self, actions: Any) -> Any:
+        return actions.tolist() if isinstance(self.single_action_space, spaces.Discrete) else actions
+
+    def _join(self, rows: list[Any]) -> Any:
+        return stack(self.single_observation_space, rows)
 
     def _reset(self, mask: np.ndarray, seeds: Seeds, partial: bool) -> tuple[Any, Info]:
         for lane in np.flatnonzero(mask):
@@ -34,7 +55,7 @@ class GymEnvs(Envs):
         return self._batch()
 
     def _send(self, actions: Any) -> None:
-        self._actions = actions.tolist() if isinstance(self.single_action_space, spaces.Discrete) else actions
+        self._actions = self._split(actions)
         if self._subprocess:
             for worker, action in zip(self.envs, self._actions):
                 worker.send("step", action)
@@ -47,7 +68,7 @@ class GymEnvs(Envs):
         obs, reward, terminated, truncated, infos = zip(*results)
         self._obs, self._infos = list(obs), list(infos)
         batch, info = self._batch()
-        rewards = np.array(reward, np.float64).reshape(self.num_envs)
+        rewards = np.array(reward, np.float64).reshape((self.num_envs, -1) if self.agent_names else self.num_envs)
         return batch, rewards, np.array(terminated, bool), np.array(truncated, bool), info
 
     def _batch(self) -> tuple[Any, Info]:
@@ -55,7 +76,7 @@ class GymEnvs(Envs):
         for lane, one in enumerate(self._infos):
             if one:
                 info = self._add_info(info, one, lane)
-        return stack(self.single_observation_space, self._obs), info
+        return self._join(self._obs), info
 
     def close_extras(self, **kwargs: object) -> None:
         for env in self.envs:

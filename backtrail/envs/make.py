@@ -1,6 +1,5 @@
 """From whatever names an environment to a vector of them."""
 
-import contextlib
 import functools
 import importlib
 import os
@@ -16,31 +15,34 @@ from gymnasium.vector import VectorEnv
 from backtrail.base.errors import UsageError, did_you_mean, import_extra
 from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import stream
+from backtrail.base.spaces import TeamSpaces
 from backtrail.compat.old_gym import as_gymnasium
+from backtrail.compat.pettingzoo import OneTeam, find_team, is_team_id
 from backtrail.envs.atari import AtariEnvs, find_game, game_names
 from backtrail.envs.base import Envs
-from backtrail.envs.local import GymEnvs
+from backtrail.envs.local import GymEnvs, make_all
 from backtrail.envs.ready import ReadyEnvs
+from backtrail.envs.teams import TeamEnvs
 from backtrail.settings.run import EnvSettings, EvalSettings
 
 
 def make_env(env: Any, n_envs: int | None = None, seed: int = 0, **options: Any) -> Envs:
     """`n_envs` copies of an environment, as a Gymnasium vector environment with autoreset disabled.
 
-    `env` is a Gymnasium id, an Atari game's name, `"module:function"`, a function that makes one environment,
-    one environment, or a ready vector environment. The options are `sticky`, `flicker`, `frame_stack` and
-    `subprocess`.
+    `env` is a Gymnasium id, an Atari game's name, a team such as `"mpe2/simple_spread_v4"`, `"module:function"`, a
+    function that makes one environment, one environment, or a ready vector environment. The options are `sticky`,
+    `flicker`, `frame_stack` and `subprocess`.
     """
     EvalSettings(n_envs=n_envs, seed=seed)  # checks both
     return open_envs(env, n_envs, seed, EnvSettings(**options), usable_cores())
 
 
-def spaces_of(env: Any, **options: Any) -> tuple[spaces.Space, spaces.Space]:
-    """The observation space and action space of one environment, as agents take them."""
+def spaces_of(env: Any, **options: Any) -> tuple[Any, Any]:
+    """The observation space and action space of one environment, as agents take them. A team's are dicts by name."""
     envs = make_env(env, **{**options, "subprocess": False})
     if not is_instance(env):
         envs.close()
-    return envs.single_observation_space, envs.single_action_space
+    return getattr(envs, "team_spaces", (envs.single_observation_space, envs.single_action_space))
 
 
 def is_atari(env: Any) -> bool:
@@ -98,12 +100,16 @@ def open_envs(env: Any, n_envs: int | None, seed: int, options: EnvSettings, thr
             f"{type(env).__name__} is not a Gymnasium VectorEnv. Give a function that makes one environment."
         )
     if is_instance(env):
-        return GymEnvs(lambda: _wrapped(lambda: env, options), 1, seed, subprocess=False)
+        return _side_by_side([_wrapped(lambda: env, options)], seed)
     if isinstance(env, str):
-        env = _registered(env)
+        env = find_team(env) if is_team_id(env) else _registered(env)
     if not callable(env):
         raise UsageError(f"env must be an id, a game's name, a function or an environment, not {env!r}.")
-    return GymEnvs(functools.partial(_wrapped, env, options), n_envs or 1, seed, options.subprocess)
+    return _side_by_side(make_all(functools.partial(_wrapped, env, options), n_envs or 1, options.subprocess), seed)
+
+
+def _side_by_side(envs: list[Any], seed: int) -> Envs:
+    return (TeamEnvs if isinstance(envs[0].observation_space, TeamSpaces) else GymEnvs)(envs, seed)
 
 
 def _gymnasium_ids() -> list[str]:
@@ -114,8 +120,7 @@ def _registered(name: str) -> Callable[[], gymnasium.Env]:
     if name.startswith("MinAtar/") and name not in gymnasium.registry:
         import_extra("minatar.gym", "minatar").register_envs()
     if name.startswith("popgym-"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("popgym")
+        import_extra("popgym", "popgym")
     if name not in gymnasium.registry:
         hint = did_you_mean(name, [*_gymnasium_ids(), *game_names(name)])
         raise UsageError(f"There is no game or environment called {name!r}.{hint or ' Try pong or CartPole-v1.'}")
@@ -129,10 +134,14 @@ def _make(spec: Any) -> gymnasium.Env:
         raise UsageError(f"{spec.id} cannot start: {error}") from error
 
 
-def _wrapped(make: Callable[[], Any], options: EnvSettings) -> gymnasium.Env:
+def _wrapped(make: Callable[[], Any], options: EnvSettings) -> Any:
     made = make()
     if isinstance(made, VectorEnv):
         raise UsageError("The function made a vector environment. Let it make one environment, or pass its result.")
+    if hasattr(made, "possible_agents"):
+        if options.flicker or (options.frame_stack or 1) > 1:
+            raise UsageError("flicker and frame_stack are for single agents. Leave them out, or wrap your environment.")
+        return OneTeam(made)
     env = as_gymnasium(made)
     if options.flicker:
         env = Flicker(env, options.flicker)

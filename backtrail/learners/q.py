@@ -1,6 +1,5 @@
 """The one Q-learner: n-step, double or not, on transitions or on recurrent windows."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backtrail.learners.stepper import with_compilation
+from backtrail.learners.target import frozen_copy
 from backtrail.learners.unroll import burn_in, inputs_at
 from backtrail.nn.cores import Previous
 from backtrail.nn.dense import DenseChain, Tape
@@ -75,10 +75,7 @@ class Lesson(NamedTuple):
 class QLearner:
     def __init__(self, network: Network, settings: QSettings, device: torch.device) -> None:
         self.network, self.settings, self.device = network, settings, device
-        self.target = copy.deepcopy(network).requires_grad_(False).eval()
-        for module in self.target.modules():
-            if isinstance(module, torch.nn.RNNBase):
-                module.flatten_parameters()  # cuDNN wants them in one block again after the copy
+        self.target = frozen_copy(network)
         compiled = settings.optimization.compile
         self._step = with_compilation(network.step) if compiled else network.step
         self._loss = with_compilation(self._td_loss) if compiled else self._td_loss
@@ -182,16 +179,6 @@ class QLearner:
             with torch.no_grad():
                 selector_t = torch.cat([q_tm1, network(*_cut(obs, state, previous, slice(length, None)))[0]])[landing]
         return embedding, q_tm1, q_t, selector_t
-
-    @torch.no_grad()
-    def sync_target(self, tau: float = 1.0) -> None:
-        """Move the target network, buffers included, this share of the way to the online one."""
-        ours, theirs = ([*network.parameters(), *network.buffers()] for network in (self.target, self.network))
-        for target, online in zip(ours, theirs):
-            if tau < 1 and target.is_floating_point():
-                target.lerp_(online, tau)
-            else:
-                target.copy_(online)
 
 
 def _cut(obs: Obs, state: Tensor, previous: Previous | None, time: slice) -> tuple[Obs, Tensor, Previous | None]:

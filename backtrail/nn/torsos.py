@@ -36,8 +36,10 @@ class Pixels(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         # Interleaving the channels by stacking them takes under half the time of a strided copy.
-        x = torch.stack(frames.unbind(1), -1).float().permute(0, 3, 1, 2)
-        return (x.sub_(self.background) if self.centred else x).mul_(self.gain)
+        x = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2)
+        in_bf16 = x.dtype == torch.uint8 and x.is_cpu and torch.is_autocast_enabled("cpu")
+        x = x.bfloat16() if in_bf16 else x.float()  # bf16 holds bytes and their differences exactly
+        return (x.sub_(self.background.to(x.dtype)) if self.centred else x).mul_(self.gain)
 
 
 class FlattenChannelsLast(nn.Module):

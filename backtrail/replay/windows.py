@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from backtrail.base.errors import UsageError
 from backtrail.base.state import Stateful
 from backtrail.replay.store import Store
 
@@ -31,6 +32,13 @@ class Windows(Stateful):
     def rows_needed(self) -> int:
         """The rows that a lane must hold to be sure of one whole window."""
         return self.margin + self.span + self.period
+
+    def require_room(self, capacity: int) -> None:
+        if self.store.rows < self.rows_needed:
+            raise UsageError(
+                f"replay_capacity={capacity:,} leaves each of {self.store.lanes} environments too few steps for "
+                f"one window. Raise it to at least {self.rows_needed * self.store.lanes:,}."
+            )
 
     def frontier(self) -> np.ndarray:
         """For each lane, the last id whose window has all the steps that it will ever have."""

@@ -24,11 +24,15 @@ MOST_SIDE_BY_SIDE = 16
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Each episode's unclipped return and length. `cut` of them were stopped at `max_episode_steps`."""
+    """Each episode's unclipped return and length. `cut` of them were stopped at `max_episode_steps`.
+
+    A team's return is the sum over its agents, and `by_agent` has each one's returns.
+    """
 
     returns: list[float]
     lengths: list[int]
     cut: int
+    by_agent: dict[Any, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -111,7 +115,8 @@ def play(
     `check` is called at every step, and may raise.
     """
     player, lanes, seed = Player(envs), envs.num_envs, settings.seed
-    returns, lengths, cut = np.zeros(settings.episodes), np.zeros(settings.episodes, np.int64), 0
+    returns, lengths = np.zeros((settings.episodes, player.returns.shape[1])), np.zeros(settings.episodes, np.int64)
+    cut = 0
     for first in range(0, settings.episodes, lanes):
         episode = first + np.arange(lanes)
         playing = episode < settings.episodes
@@ -121,7 +126,7 @@ def play(
                 at_cap = step == settings.max_episode_steps
                 ended = player.step(agent.batch_act(player.obs, player.mask), agent, last=playing & (not at_cap))
                 done = playing & (ended | at_cap)
-                returns[episode[done]], lengths[episode[done]] = player.scores[done], player.lengths[done]
+                returns[episode[done]], lengths[episode[done]] = player.returns[done], player.lengths[done]
                 cut += int((done & (~ended | player.truncated & envs.truncation_is_a_cap)).sum())
                 playing &= ~done
                 if not playing.any():
@@ -130,4 +135,4 @@ def play(
                     player.reset(None, ended)
                 if check is not None:
                     check()
-    return Evaluation(returns.tolist(), lengths.tolist(), cut)
+    return Evaluation(returns.sum(1).tolist(), lengths.tolist(), cut, dict(zip(envs.agent_names, returns.T.tolist())))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from backtrail.agents.base import Agent
 from backtrail.agents.reinforce import action_scale
+from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import BacktrailError, UsageError, import_extra
 from backtrail.base.files import atomic_file
 from backtrail.base.images import area_weights
@@ -31,6 +32,8 @@ def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
         raise UsageError(
             f"export takes a Backtrail agent and a name that ends in .onnx, not {type(agent).__name__} and {out}."
         )
+    if isinstance(agent, TeamAgent):
+        raise UsageError("A team cannot be exported to ONNX. Open it with bt.load, and use its act or its model.")
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     step = OneStep(agent).eval()

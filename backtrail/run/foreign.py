@@ -13,11 +13,13 @@ from gymnasium.vector.utils import iterate
 from backtrail.agents.base import Agent
 from backtrail.agents.building import as_explorer
 from backtrail.agents.dqn import STOCHASTIC_EPSILON
+from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import UsageError
 from backtrail.base.seeding import derive_seed, stream
-from backtrail.base.spaces import signature
+from backtrail.base.spaces import TeamSpaces, signature
 from backtrail.compat.pfrl import global_numpy_stream
 from backtrail.envs.base import Envs
+from backtrail.envs.make import spaces_of
 from backtrail.explorers import ConstantEpsilonGreedy
 from backtrail.explorers.discrete import EpsilonGreedy
 
@@ -33,10 +35,17 @@ def is_batched(agent: Any) -> bool:
 
 def fitted_to(agent: Any, envs: Envs) -> Any:
     """The agent as the loop calls it, once it is known to fit these environments."""
+    if isinstance(agent, TeamAgent) != bool(envs.agent_names):
+        kinds = "a single agent", f"a team of {len(envs.agent_names)}", "QMIX or MADDPG"
+        kinds = kinds if envs.agent_names else ("a team", "a single-agent one", "DQN or REINFORCE")
+        raise UsageError("{} is {}, but the environment is {}. Use {}.".format(type(agent).__name__, *kinds))
     if not isinstance(agent, Agent):
         return ForeignAgent(agent, envs)
-    for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(agent, name), getattr(envs, f"single_{name}")
+    offered = list(spaces_of(envs))
+    if isinstance(agent, TeamAgent) and agent.observation_space.state is None:  # it can do without
+        offered[0] = TeamSpaces(offered[0])
+    for name, theirs in zip(("observation_space", "action_space"), offered):
+        ours = getattr(agent, name)
         if signature(ours) != signature(theirs):
             raise UsageError(
                 f"The agent's {name} is {_brief(ours)}, but the environment's is {_brief(theirs)}. "
@@ -45,7 +54,10 @@ def fitted_to(agent: Any, envs: Envs) -> Any:
     return agent
 
 
-def _brief(space: spaces.Space) -> str:
+def _brief(space: Any) -> str:
+    if isinstance(space, TeamSpaces):
+        parts = [*space.items(), *([] if space.state is None else [("state", space.state)])]
+        return ", ".join(f"{name}: {_brief(part)}" for name, part in parts)
     return f"a Box of shape {space.shape}" if isinstance(space, spaces.Box) else " ".join(str(space).split())
 
 

@@ -1,7 +1,8 @@
 """The user's code inside the training loop."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from backtrail.base.errors import UsageError
 
@@ -9,12 +10,14 @@ if TYPE_CHECKING:
     from backtrail.run.evaluation import Evaluation
 
 
-class Episode(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Episode:
     """A finished training episode. `t` is the run's step count at its end, and `score` its unclipped return."""
 
     t: int
     score: float
     length: int
+    by_agent: dict[Any, float]  # in a team, each agent's part of the score
 
 
 class StopTraining(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -53,21 +54,34 @@ def require_tensorboard() -> Any:
 
 
 class Logs:
-    def __init__(self, outdir: Path, statistics: list[str], positions: list[int], tensorboard: bool, t: int) -> None:
-        self._scores = LogFile(
-            outdir / "scores.txt", "\t".join([*PFRL_COLUMNS, *statistics, *OUR_COLUMNS]), positions[0]
-        )
-        self._episodes = LogFile(outdir / "episodes.csv", "steps,return,length", positions[1])
-        with open(outdir / "scores.txt") as file:  # a resumed run keeps the columns that it began with
+    def __init__(
+        self,
+        outdir: Path,
+        statistics: list[str],
+        team: tuple[Any, ...],
+        positions: list[int],
+        tensorboard: bool,
+        t: int,
+    ) -> None:
+        """`team` has the agents' names, if there are several. Each gets a column in both logs."""
+        self._team = [re.sub(r'[\s,"]', "_", str(name)) for name in team]
+        scores = [*PFRL_COLUMNS, *statistics, *OUR_COLUMNS, *(f"mean_{name}" for name in self._team)]
+        episodes = ["steps", "return", "length", *(f"return_{name}" for name in self._team)]
+        self._scores = LogFile(outdir / "scores.txt", "\t".join(scores), positions[0])
+        self._episodes = LogFile(outdir / "episodes.csv", ",".join(episodes), positions[1])
+        with open(
+            outdir / "scores.txt", encoding="utf-8"
+        ) as file:  # a resumed run keeps the columns that it began with
             self._columns = file.readline().rstrip("\n").split("\t")
         self._board = (
             require_tensorboard().SummaryWriter(outdir / "tensorboard", purge_step=t + 1) if tensorboard else None
         )
 
     def episodes(self, episodes: list[Episode]) -> None:
-        self._episodes.write("".join(f"{t},{score!r},{length}\n" for t, score, length in episodes))
-        for t, score, length in episodes if self._board else ():
-            self._scalars("train", t, {"return": score, "length": length})
+        rows = ((episode.t, episode.score, episode.length, *episode.by_agent.values()) for episode in episodes)
+        self._episodes.write("".join(",".join(map(repr, row)) + "\n" for row in rows))
+        for episode in episodes if self._board else ():
+            self._scalars("train", episode.t, {"return": episode.score, "length": episode.length})
 
     def evaluation(
         self, progress: tuple[int, int, float], greedy: Evaluation, stochastic: Evaluation, statistics: dict[str, Any]
@@ -76,6 +90,7 @@ class Logs:
         returns = greedy.returns
         summary = (greedy.mean, float(np.median(returns)), _stdev(returns), max(returns), min(returns))
         ours = dict(zip(OUR_COLUMNS, (stochastic.mean, _stdev(stochastic.returns), greedy.cut, stochastic.cut)))
+        ours |= {f"mean_{name}": float(np.mean(some)) for name, some in zip(self._team, greedy.by_agent.values())}
         row = {**statistics, **dict(zip(PFRL_COLUMNS, (*progress, *summary))), **ours}
         self._scores.write("\t".join(str(row.get(name, "nan")) for name in self._columns) + "\n")
         if self._board:

@@ -10,19 +10,23 @@ from backtrail.envs.base import Envs, Info, Seeds
 class Player:
     def __init__(self, envs: Envs) -> None:
         self.envs = envs
-        self.scores = np.zeros(envs.num_envs)
+        self.returns = np.zeros((envs.num_envs, len(envs.agent_names) or 1))  # so far, for each agent
         self.lengths = np.zeros(envs.num_envs, np.int64)
         self.obs: Any = None
         self.mask: np.ndarray | None = None
         self.truncated = np.zeros(envs.num_envs, bool)
         self._lives: np.ndarray | None = None
 
+    @property
+    def scores(self) -> np.ndarray:
+        return self.returns.sum(1)
+
     def reset(self, seeds: Seeds | None, which: np.ndarray | None = None) -> None:
         """Start new episodes, in all environments or in some."""
         self.obs, info = self.envs.reset(seed=seeds, options=None if which is None else {"reset_mask": which})
         self._read(info)
         lanes = slice(None) if which is None else which
-        self.scores[lanes] = self.lengths[lanes] = 0
+        self.returns[lanes] = self.lengths[lanes] = 0
 
     def step(self, action: Any, agent: Any = None, last: np.ndarray | None = None) -> np.ndarray:
         """Take the actions, let the agent observe, and return which episodes ended.
@@ -40,7 +44,7 @@ class Player:
             life_lost = None if lives is None or self._lives is None else self._lives < lives
             reset = self.truncated | (ended[last].all() if last is not None else False)
             agent.batch_observe(self.obs, reward, terminated, reset, self.mask, life_lost, idle=idle)
-        self.scores += reward if idle is None else reward * ~idle
+        self.returns += (reward if idle is None else reward * ~idle).reshape(self.returns.shape)
         self.lengths += 1 if idle is None else ~idle
         return ended
 

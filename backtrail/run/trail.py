@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from gymnasium import spaces
 
 from backtrail.base.seeding import derive_seed
 from backtrail.base.state import Stateful
@@ -29,9 +28,8 @@ class Trail(Stateful):
         self.seedings = np.zeros(envs.num_envs, np.int64)
         self.since_seeding = np.zeros(envs.num_envs, np.int64)
         self.taken = 0
-        space = envs.single_action_space
-        dtype = np.int32 if isinstance(space, spaces.Discrete) else space.dtype
-        self._actions = np.zeros((LONGEST, envs.num_envs, *(space.shape or ())), dtype)
+        shape, dtype = envs.record_spec()
+        self._actions = np.zeros((LONGEST, envs.num_envs, *shape), dtype)
 
     def start(self) -> None:
         """Begin fresh episodes everywhere."""
@@ -45,12 +43,17 @@ class Trail(Stateful):
         t += ranks * (envs.num_envs - (0 if envs.idle is None else int(envs.idle.sum())))
         action = agent.batch_act(player.obs, player.mask)
         ended = player.step(action, agent)
-        self._actions[self.taken % LONGEST] = action
+        self._actions[self.taken % LONGEST] = envs.to_record(action)
         self.taken += 1
         self.since_seeding += 1
         if not ended.any():
             return t, []
-        episodes = [Episode(t, *pair) for pair in zip(player.scores[ended].tolist(), player.lengths[ended].tolist())]
+        episodes = [
+            Episode(t, score, length, dict(zip(envs.agent_names, parts)))
+            for score, length, parts in zip(
+                *(x[ended].tolist() for x in (player.scores, player.lengths, player.returns))
+            )
+        ]
         reseeded = ended & (envs.reseed_after is not None and self.since_seeding >= envs.reseed_after)
         self.seedings += reseeded
         self.since_seeding[reseeded] = 0
@@ -70,13 +73,7 @@ class Trail(Stateful):
         player.reset(self._seeds(np.ones(self.envs.num_envs, bool)))
         # The environments step together, so each waits, playing anything legal, until its own trail starts.
         for left, row in zip(range(len(rows) - 1, -1, -1), rows):
-            action, mask = self._actions[row].copy(), player.mask
-            if mask is None and isinstance(player.obs, dict):
-                mask = player.obs.get("action_mask")
-            if mask is not None:
-                first = getattr(self.envs.single_action_space, "start", 0)
-                illegal = ~mask.astype(bool)[np.arange(len(action)), action - first]
-                action[illegal] = mask.argmax(1)[illegal] + first
+            action = self.envs.from_record(self._actions[row], player.obs, player.mask)
             starting = self.since_seeding == left
             which = player.step(action) | starting
             if which.any():

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from backtrail.agents.base import Agent
-from backtrail.agents.building import family_of
 from backtrail.base.errors import BacktrailError, RunExistsError, UsageError, did_you_mean
 from backtrail.base.files import write_json
 from backtrail.base.group import Group
@@ -142,7 +141,9 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
         if writes is not None:
             write_json(writes / "config.json", config)
             names = [name for name, _ in agent.get_statistics()]
-            loop.logs = Logs(writes, names, loop.log_positions, loop.settings.tensorboard, loop.t)
+            loop.logs = Logs(
+                writes, names, loop.envs.agent_names, loop.log_positions, loop.settings.tensorboard, loop.t
+            )
             stack.callback(loop.logs.close)
         loop.place_envs(state and state["envs"])
         del state
@@ -167,7 +168,7 @@ def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[
         base = {name: saved["run"][name] for name in run_names if name in saved["run"]}
     else:
         ours = isinstance(agent, Agent)
-        family = family_of(agent.observation_space) if ours else "screen" if is_atari(env) else "vector"
+        family = agent._family if ours else "screen" if is_atari(env) else "vector"
         base = run_preset(agent.preset if ours else "quick", family, getattr(agent, "name", ""))
         fixed = size_of(env) or (agent._actor and agent._actor.lanes if ours else None if is_batched(agent) else 1)
         base |= {"n_envs": fixed} if fixed else {}

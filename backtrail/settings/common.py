@@ -1,14 +1,15 @@
 """Settings that every agent has."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
+from backtrail.base.errors import UsageError
 from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
 MODELS = ("nature", "small", "impala")
-# Large images such as Atari's, small ones such as MinAtar's, nothing but categories, and the rest.
-Family = Literal["screen", "grid", "table", "vector"]
+# Large images such as Atari's, small ones such as MinAtar's, nothing but categories, the rest, and teams.
+Family = Literal["screen", "grid", "table", "vector", "team"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +40,32 @@ class AgentSettings(Settings):
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 for images, where it is native.")
     optimization: Optimization = Optimization()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(AgentSettings):
+    """Settings of the agents that learn from replay."""
+
+    n_step: int = setting(1, "Steps of reward in a target.", low=1)
+    minibatch_size: int = setting(32, "Transitions, or windows if recurrent, in an update.", low=1)
+    replay_capacity: int = setting(100_000, "Steps that replay holds.", low=1)
+    replay_start_size: int = setting(1000, "Steps to collect before learning starts.", low=0)
+    update_interval: int = setting(4, "Environment steps between updates.", low=1)
+    target_update_interval: int = setting(1000, "Environment steps between updates of the target network.", low=1)
+    soft_update_tau: float = setting(1.0, "How far the target network moves each time. 1 copies.", above=0, high=1)
+    loss: Literal["huber", "squared"] = setting("huber", "The loss on the TD error.")
+    sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
+    burn_in: int = setting(8, "Recurrent: steps before a window that only warm up the state.", low=0)
+
+    def overridden(self, given: dict[str, Any]) -> Self:
+        """A preset with the user's settings, giving way where it would clash with them."""
+        settings = self.updated(given)
+        return settings.updated({"replay_start_size": min(self.replay_start_size, settings.replay_capacity), **given})
+
+    def check(self) -> None:
+        """What must hold between settings, once all are chosen."""
+        if self.replay_start_size > self.replay_capacity:
+            raise UsageError(
+                f"replay_start_size ({self.replay_start_size:,}) is more than replay_capacity "
+                f"({self.replay_capacity:,}) can hold. Lower the first, or raise the second."
+            )

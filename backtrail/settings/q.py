@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from backtrail.base.errors import UsageError
 from backtrail.explorers import LinearDecayEpsilonGreedy, PerEnvEpsilonGreedy
-from backtrail.settings.common import AgentSettings, Family
+from backtrail.settings.common import Family, ReplaySettings
 from backtrail.settings.fields import Settings, setting
 
 
@@ -46,22 +46,12 @@ class Planning(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QSettings(AgentSettings):
+class QSettings(ReplaySettings):
     double: bool = setting(False, "Double Q: the online network picks the bootstrap action.")
     dueling: bool = setting(False, "A dueling head.")
     prioritized: bool = setting(False, "Prioritized replay.")
-    n_step: int = setting(1, "Steps of reward in a target.", low=1)
     memory_weight: float = setting(0.0, "EVA: the planner's share of the action values.", low=0, high=1)
-    minibatch_size: int = setting(32, "Transitions, or windows if recurrent, in an update.", low=1)
-    replay_capacity: int = setting(100_000, "Steps that replay holds.", low=1)
-    replay_start_size: int = setting(1000, "Steps to collect before learning starts.", low=0)
-    update_interval: int = setting(4, "Environment steps between updates.", low=1)
-    target_update_interval: int = setting(1000, "Environment steps between updates of the target network.", low=1)
-    soft_update_tau: float = setting(1.0, "How far the target network moves each time. 1 copies.", above=0, high=1)
-    loss: Literal["huber", "squared"] = setting("huber", "The loss on the TD error.")
     value_rescaling: bool = setting(False, "Learn R2D2's rescaled values h(Q).")
-    sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
-    burn_in: int = setting(8, "Recurrent: steps before a window that only warm up the state.", low=0)
     replay_on_device: bool = setting(False, "Keep replay's observations on the GPU.")
     priorities: Priorities = Priorities()
     recurrence: Recurrence = Recurrence()
@@ -72,16 +62,11 @@ class QSettings(AgentSettings):
         return self.recurrence.period or self.sequence_length
 
     def check(self) -> None:
-        """What must hold between settings, once all are chosen."""
+        super().check()
         if self.recurrent and self.period > self.sequence_length:
             raise UsageError(
                 f"recurrence.period ({self.period}) is longer than sequence_length ({self.sequence_length}), "
                 "so some steps would never be trained on. Shorten the period."
-            )
-        if self.replay_start_size > self.replay_capacity:
-            raise UsageError(
-                f"replay_start_size ({self.replay_start_size:,}) is more than replay_capacity "
-                f"({self.replay_capacity:,}) can hold. Lower the first, or raise the second."
             )
 
 

@@ -44,6 +44,8 @@ class RunSettings(Settings):
 
 
 def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:
+    if family == "team":
+        return dict(steps=2_000_000 if preset == "paper" else 200_000, eval_interval=50_000, eval_episodes=100)
     if agent == "reinforce" and family != "screen":
         return dict(steps=1_000_000 if family == "grid" else 200_000, n_envs=4, eval_interval=50_000)
     if preset == "paper" and family == "screen":

@@ -1,0 +1,102 @@
+"""A PettingZoo parallel environment with the calls of a single one, so that it can be stepped and sent like any."""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from backtrail.base.errors import UsageError, did_you_mean, import_extra
+from backtrail.base.spaces import TeamSpaces, modernise
+
+# An agent's status at an observation. One that has just been truncated acts no more, but still has a value.
+GONE, ACTING, TRUNCATED = 0, 1, 2
+_TURN_BASED = "{} is turn-based (PettingZoo's AEC API), but a team's agents act at once. Give a parallel environment"
+
+
+class Sight(NamedTuple):
+    """What one environment shows of its team."""
+
+    obs: Mapping[Any, Any]  # by agent
+    status: list[int]
+    masks: Mapping[Any, Any]  # by agent, for those that have one
+    state: Any
+
+
+def is_team_id(name: str) -> bool:
+    return name.startswith(("mpe2/", "pettingzoo/"))
+
+
+def find_team(name: str) -> Callable[[], Any]:
+    """The maker of `mpe2/simple_spread_v4` or `pettingzoo/sisl/pursuit_v4`. Nothing else can be imported this way."""
+    family, _, last = name.replace("/", ".").rpartition(".")
+    import_extra(family.partition(".")[0], "marl")
+    if not re.fullmatch(r"mpe2|pettingzoo\.(atari|butterfly|classic|sisl)", family):
+        raise UsageError(f"Name a team as mpe2/NAME or pettingzoo/FAMILY/NAME, not {name!r}.")
+    known = [found.name for found in pkgutil.iter_modules(importlib.import_module(family).__path__)]
+    known = [other for other in known if re.search(r"_v\d+$", other)]
+    if last not in known:
+        raise UsageError(f"{family} has no environment called {last!r}.{did_you_mean(last, known)}")
+    try:
+        module = importlib.import_module(f"{family}.{last}")
+    except ImportError as error:
+        raise UsageError(f"{name} cannot start: {error}. Install what it asks for.") from error
+    if not hasattr(module, "parallel_env"):
+        raise UsageError(_TURN_BASED.format(name) + ".")
+    return module.parallel_env
+
+
+class OneTeam:
+    """`step` gives a reward for each agent. The team ends when no agent is left, and is truncated if any of the last was."""
+
+    def __init__(self, env: Any) -> None:
+        if hasattr(env, "agent_iter"):
+            raise UsageError(_TURN_BASED.format(env) + ": parallel_env(), where env() was called.")
+        self.env, self.names = env, list(env.possible_agents)
+        self.unwrapped = getattr(env, "unwrapped", env)
+        observations = {name: modernise(env.observation_space(name)) for name in self.names}
+        self.observation_space = TeamSpaces(observations, self._state_space())
+        self.action_space = TeamSpaces({name: modernise(env.action_space(name)) for name in self.names})
+
+    def _state_space(self) -> spaces.Space | None:
+        self.env.reset(seed=0)
+        try:
+            state = self.env.state()
+        except (NotImplementedError, AttributeError):
+            return None
+        declared = getattr(self.env, "state_space", None)
+        if state is None or declared is not None:
+            return None if state is None else modernise(declared)
+        return spaces.Box(-np.inf, np.inf, np.shape(state))
+
+    def reset(self, *, seed: int | None = None) -> tuple[Sight, dict[str, Any]]:
+        obs, infos = self.env.reset(seed=seed)
+        if not self.env.agents:
+            raise UsageError(f"{self.env} has no agents after reset. Let reset fill env.agents.")
+        return self._sight(obs, infos, [ACTING if name in self.env.agents else GONE for name in self.names])
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[Sight, list[float], bool, bool, dict[str, Any]]:
+        acted = [name for name, status in zip(self.names, self._status) if status == ACTING]
+        obs, rewards, terminated, truncated, infos = self.env.step({name: actions[name] for name in acted})
+        left = set(self.env.agents)
+        status = [
+            GONE if terminated.get(name) else TRUNCATED if truncated.get(name) and name in acted
+            else ACTING if name in left and not truncated.get(name) else GONE
+            for name in self.names
+        ]  # fmt: skip
+        sight, info = self._sight(obs, infos, status)
+        ended, cut = ACTING not in status, TRUNCATED in status
+        return sight, [rewards.get(name, 0.0) for name in self.names], ended and not cut, ended and cut, info
+
+    def _sight(self, obs: Any, infos: Any, status: list[int]) -> tuple[Sight, dict[str, Any]]:
+        self._status = status
+        masks = {name: info["action_mask"] for name, info in infos.items() if "action_mask" in (info or ())}
+        state = self.env.state() if self.observation_space.state is not None and any(status) else None
+        return Sight(obs, status, masks, state), {name: info for name, info in infos.items() if info}
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()

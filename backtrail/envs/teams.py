@@ -1,0 +1,124 @@
+"""Many PettingZoo environments at once, behind the one vector interface."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from backtrail.base.actions import ActionLayout
+from backtrail.base.errors import UsageError
+from backtrail.base.observations import MASK_KEY
+from backtrail.base.spaces import TeamSpaces
+from backtrail.compat.pettingzoo import Sight
+from backtrail.envs.local import GymEnvs, stack
+
+
+class TeamObservation(dict):
+    """A batch of observations by agent name. One that is gone has a placeholder."""
+
+    status: np.ndarray  # [B, agents]: GONE, ACTING or TRUNCATED
+    legal: dict[Any, np.ndarray]  # [B, flat actions], for the agents that have masks
+    state: Any  # the batch of global states, or None
+
+
+class TeamBatcher:
+    """Turns what each environment shows into one `TeamObservation`, and a batch of actions into one for each."""
+
+    def __init__(self, observation_spaces: TeamSpaces, action_spaces: TeamSpaces) -> None:
+        self.spaces = observation_spaces
+        self.actions = {name: ActionLayout(space) for name, space in action_spaces.items()}
+        self._blanks = {name: _blank(space) for name, space in observation_spaces.items()}
+        self._blank_state = None if self.spaces.state is None else _blank(self.spaces.state)
+
+    def join(self, sights: Sequence[Sight]) -> TeamObservation:
+        batch = TeamObservation()
+        batch.status, batch.legal, batch.state = np.array([sight.status for sight in sights], np.int8), {}, None
+        for (name, space), there in zip(self.spaces.items(), batch.status.T.tolist()):
+            rows = [sight.obs.get(name) if flag else self._blanks[name] for sight, flag in zip(sights, there)]
+            for lane in (lane for lane, row in enumerate(rows) if row is None):
+                raise UsageError(
+                    f"The observation of agent {name!r} is missing in environment {lane}, which gave those of "
+                    f"{list(sights[lane].obs)}. Give one for each agent that has not been terminated or truncated."
+                )
+            batch[name] = stack(space, rows)
+            masks = [sight.masks.get(name) for sight in sights]
+            if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
+                masks = [row[MASK_KEY] if mask is None else mask for row, mask in zip(rows, masks)]
+            if any(mask is not None for mask in masks):
+                layout = self.actions[name]
+                free = np.ones(layout.size, bool)
+                flat = [
+                    layout.flat_mask(mask) if flag and mask is not None else free for mask, flag in zip(masks, there)
+                ]
+                batch.legal[name] = np.array(flat)
+        states = [sight.state if any(sight.status) else self._blank_state for sight in sights]
+        if self.spaces.state is not None and not any(state is None for state in states):
+            batch.state = stack(self.spaces.state, states)
+        return batch
+
+    def split(self, actions: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
+        for name in self.actions.keys() - actions.keys():
+            raise UsageError(f"There are no actions for agent {name!r}. Give a dict with a batch for each agent.")
+        columns = [rows_of(actions[name], count) for name in self.actions]
+        return [dict(zip(self.actions, row)) for row in zip(*columns)]
+
+
+class TeamEnvs(GymEnvs):
+    """Observations and actions are dicts by agent name, and rewards are [environments, agents].
+
+    `terminated` and `truncated` are the whole team's. The actions of agents that have left are ignored.
+    """
+
+    def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        self.team_spaces = self.envs[0].observation_space, self.envs[0].action_space
+        self.agent_names = tuple(self.team_spaces[0])
+        self._batcher = TeamBatcher(*self.team_spaces)
+        self._parts = [(name, part) for name, layout in self._batcher.actions.items() for part in layout.parts]
+        return spaces.Dict(list(self.team_spaces[0].items())), spaces.Dict(list(self.team_spaces[1].items()))
+
+    def _split(self, actions: Any) -> Any:
+        return self._batcher.split(actions, self.num_envs) if isinstance(actions, Mapping) else actions
+
+    def _join(self, rows: list[Any]) -> Any:
+        return self._batcher.join(rows)
+
+    def record_spec(self) -> tuple[tuple[int, ...], Any]:
+        return (sum(int(np.prod(part.space.shape)) for _, part in self._parts),), np.float64
+
+    def to_record(self, actions: Any) -> np.ndarray:
+        return np.hstack([part.of(actions[name]).reshape(self.num_envs, -1) for name, part in self._parts])
+
+    def from_record(self, record: np.ndarray, obs: Any, mask: np.ndarray | None) -> Any:
+        values: dict[Any, list[np.ndarray]] = {name: [] for name in self.agent_names}
+        for name, part in self._parts:
+            space = part.space
+            value, record = np.hsplit(record, [int(np.prod(space.shape))])
+            value = value.astype(space.dtype)
+            for index, choice in enumerate(part.choices if name in obs.legal else ()):
+                first, legal = np.ravel(space.start)[index], obs.legal[name][:, choice]
+                allowed = legal[np.arange(self.num_envs), value[:, index] - first]
+                value[:, index] = np.where(allowed, value[:, index], legal.argmax(1) + first)
+            if not part.choices:
+                value = np.clip(value, space.low.ravel(), space.high.ravel())
+            values[name].append(value.reshape(self.num_envs, *space.shape))
+        return {name: self._batcher.actions[name].nest(parts) for name, parts in values.items()}
+
+
+def rows_of(batch: Any, count: int) -> list[Any]:
+    """Gymnasium's batched form as a list with an entry for each environment."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row)) for row in zip(*(rows_of(part, count) for part in batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*(rows_of(part, count) for part in batch)))
+    if len(batch) != count:
+        raise UsageError(f"A batch has {len(batch)} entries where there are {count} environments. Give one for each.")
+    return batch.tolist() if isinstance(batch, np.ndarray) and batch.ndim == 1 else list(batch)
+
+
+def _blank(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _blank(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_blank, space.spaces))
+    return np.zeros(space.shape or (), space.dtype) + getattr(space, "start", False)

@@ -1,0 +1,96 @@
+"""The networks of a team's members, all computed at once. Tensors are agent-major: [N, T, B, ...]."""
+
+import torch
+from torch import Tensor, nn
+
+from backtrail.nn.cores import Core
+
+
+class MemberLinear(nn.Module):
+    """A linear layer for each of `count` members, or one that they share. `own_bias` tells sharers apart."""
+
+    def __init__(
+        self, count: int, n_in: int, n_out: int, shared: bool, own_bias: bool = False, gain: float = 1
+    ) -> None:
+        super().__init__()
+        bound = gain / n_in**0.5
+        self.weight = nn.Parameter(torch.empty(1 if shared else count, n_in, n_out).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count if own_bias or not shared else 1, 1, n_out).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(1, -2)
+        y = rows @ self.weight[0] + self.bias if len(self.weight) == 1 else torch.baddbmm(self.bias, rows, self.weight)
+        return y.view(*x.shape[:-1], -1)
+
+
+class NeighbourAttention(nn.Module):
+    """Pools the neighbours' observations by dot-product attention. Where there is none, the result is zero."""
+
+    def __init__(self, count: int, n_in: int, size: int, shared: bool) -> None:
+        super().__init__()
+        self.embed = MemberLinear(count, n_in, size, shared)
+        self.query = MemberLinear(count, size, size, shared)
+
+    def forward(self, own: Tensor, others: Tensor, there: Tensor) -> Tensor:
+        """`own` is [N, ..., size], `others` [N, ..., M, n_in] and `there` [N, ..., M], false for padding."""
+        tokens = self.embed(others.masked_fill(~there[..., None], 0)).relu()
+        scores = (tokens * self.query(own).unsqueeze(-2)).sum(-1) * tokens.shape[-1] ** -0.5
+        attention = scores.masked_fill(~there, -1e9).softmax(-1) * there
+        return (attention[..., None] * tokens).sum(-2)
+
+
+class Members(nn.Module):
+    """Two dense layers, perhaps a recurrent core, and a head, for each member.
+
+    With `neighbours`, member i also reads the inputs of the members `neighbours[i]`.
+    """
+
+    neighbours: Tensor
+
+    def __init__(
+        self,
+        count: int,
+        n_in: int,
+        size: int,
+        n_out: int,
+        *,
+        shared: bool = False,
+        core: str | None = None,
+        n_previous: int = 0,
+        neighbours: list[list[int]] | None = None,
+        head_gain: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.count, self.n_previous = count, n_previous if core else 0
+        self.first = MemberLinear(count, n_in + self.n_previous, size, shared, own_bias=True)
+        self.attention = NeighbourAttention(count, n_in, size, shared) if neighbours and any(neighbours) else None
+        if neighbours and self.attention:
+            most = max(map(len, neighbours))
+            padded = [[*some, *[-1] * (most - len(some))] for some in neighbours]
+            self.register_buffer("neighbours", torch.tensor(padded), persistent=False)
+        self.second = MemberLinear(count, 2 * size if self.attention else size, size, shared)
+        cores = [Core(core, size, 0, skip=True) for _ in range(1 if shared else count)] if core else []
+        self.cores, self.state_size = nn.ModuleList(cores), count * cores[0].state_size if cores else 0
+        self.head = MemberLinear(count, size, n_out, shared, gain=head_gain)
+
+    def forward(
+        self, x: Tensor, state: Tensor, previous: Tensor | None = None, there: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs and the next state [B, S]. `previous` is the last actions, and `there` [N, T, B] who is present."""
+        hidden = self.first(torch.cat([x, previous], -1) if self.n_previous and previous is not None else x).relu()
+        if self.attention is not None and there is not None:
+            seen = there[self.neighbours].movedim(1, -1) & (self.neighbours >= 0)[:, None, None]
+            hidden = torch.cat([hidden, self.attention(hidden, x[self.neighbours].movedim(1, -2), seen)], -1)
+        hidden = self.second(hidden)
+        hidden = nn.functional.layer_norm(hidden, hidden.shape[-1:]).relu()
+        if len(self.cores) == 1:  # members that share a core are more rows of its batch
+            rows, state = self.cores[0](
+                hidden.permute(1, 2, 0, 3).flatten(1, 2), state.reshape(len(state) * self.count, -1), None
+            )
+            hidden, state = rows.unflatten(1, (-1, self.count)).permute(2, 0, 1, 3), state.view(-1, self.state_size)
+        elif self.cores:
+            outputs, states = zip(
+                *(core(*pair, None) for core, *pair in zip(self.cores, hidden, state.chunk(self.count, 1)))
+            )
+            hidden, state = torch.stack(outputs), torch.cat(states, 1)
+        return self.head(hidden), state

@@ -1,0 +1,96 @@
+"""The whole networks of QMIX and MADDPG.
+
+Their observation is `(features [T, B, N, D], status [T, B, N])`, and their output is [T, B, N, K]. Agents with fewer
+than D features or K actions are padded.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from backtrail.nn.cores import Previous
+from backtrail.nn.members import Members
+from backtrail.nn.network import Network, Obs, Output
+
+
+def by_member(x: Tensor) -> Tensor:
+    return x.movedim(2, 0)
+
+
+def by_time(x: Tensor) -> Tensor:
+    return x.movedim(0, 2)
+
+
+class QmixNetwork(Network):
+    def __init__(self, members: Members, mixer: nn.Module) -> None:
+        super().__init__()
+        self.members, self.mixer = members, mixer
+        self.state_size, self.reads_previous = members.state_size, bool(members.n_previous)
+
+    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+        q, state = self.members(by_member(obs[0]), state, previous and by_member(previous[0]), by_member(obs[1]) != 0)
+        return by_time(q), by_time(q)[..., :0], state
+
+
+class MaddpgNetwork(Network):
+    """`actors` act. The rest serves learning only, and acting runs it just to keep its recurrent state.
+
+    `memories` give the critics the joint history up to each observation. It holds no current action, so a critic can
+    value any action without running its core again. `models[i·(N − 1) + k]` is agent i's model of the k-th other agent.
+    """
+
+    modelled: Tensor
+
+    def __init__(
+        self, actors: Members, critics: Members, memories: Members | None, models: Members | None, critic_lr: float
+    ) -> None:
+        super().__init__()
+        self.actors, self.critics, self.memories, self.models = actors, critics, memories, models
+        self.critic_lr, count = critic_lr, actors.count
+        self.state_sizes = [part.state_size if part else 0 for part in (actors, memories, models)]
+        self.state_size = sum(self.state_sizes)
+        self.reads_previous = self.state_size > 0
+        others = [j for i in range(count) for j in range(count) if j != i]
+        self.register_buffer("modelled", torch.tensor(others, dtype=torch.int64), persistent=False)
+
+    def parameter_groups(self) -> list[dict]:
+        rest = [p for part in (self.critics, self.memories, self.models) if part for p in part.parameters()]
+        return [{"params": self.actors.parameters()}, {"params": rest, "lr": self.critic_lr}]
+
+    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+        states = list(state.split(self.state_sizes, 1))
+        logits, states[0] = self.act(obs, state, previous)
+        if self.state_sizes[1]:
+            states[1] = self.recall(obs, state, previous)[1]
+        if self.state_sizes[2]:
+            states[2] = self.guess(obs, state, previous)[1]
+        return logits, logits[..., :0], torch.cat(states, 1)
+
+    def act(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+        own = state.split(self.state_sizes, 1)[0]
+        logits, own = self.actors(by_member(obs[0]), own, previous and by_member(previous[0]))
+        return by_time(logits), own
+
+    def recall(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+        """What each critic knows apart from the global state and the actions: [N, T, B, ...]."""
+        own, joint = state.split(self.state_sizes, 1)[1], self._for_all(obs[0])
+        if self.memories is None or previous is None:
+            return joint, own
+        history, own = self.memories(joint, own, self._for_all(previous[0]))
+        return torch.cat([joint, history], -1), own
+
+    def guess(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+        """[N, T, B, N − 1, 2K]: each agent's logits or means, and log standard deviations, for the others."""
+        assert self.models is not None
+        own = state.split(self.state_sizes, 1)[2]
+        output, own = self.models(
+            by_member(obs[0])[self.modelled], own, previous and by_member(previous[0])[self.modelled]
+        )
+        return output.unflatten(0, (self.actors.count, -1)).movedim(1, 3), own
+
+    def value(self, recalled: Tensor, global_state: Tensor, actions: Tensor) -> Tensor:
+        """[T, B, N]: each critic's value of the joint action that it is given in `actions` [N, T, B, N, K]."""
+        inputs = [recalled, global_state.expand(len(recalled), -1, -1, -1), actions.flatten(3)]
+        return by_time(self.critics(torch.cat(inputs, -1), recalled.new_empty(0))[0])[..., 0]
+
+    def _for_all(self, x: Tensor) -> Tensor:
+        return x.flatten(2).expand(self.actors.count, -1, -1, -1)
