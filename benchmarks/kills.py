@@ -1,6 +1,6 @@
 """Kill training runs at random moments, resume them, and compare each with a run that was left alone.
 
-    python benchmarks/kills.py [--kills 50]
+    python benchmarks/kills.py [--kills 68]
 
 Every third kill waits for a save to be under way. Needs fork, so Linux or macOS.
 """
@@ -20,12 +20,13 @@ import torch
 import backtrail as bt
 from backtrail.cli import main as backtrail
 
-COMMON = "CartPole-v1 --n-envs 4 --eval-interval 1000 --eval-episodes 2 --hidden-size 32 --no-progress --resume"
+COMMON = "--n-envs 4 --eval-interval 1000 --eval-episodes 2 --hidden-size 32 --no-progress --resume"
 Q = "--replay-capacity 1000 --replay-start-size 100 --minibatch-size 16"
 RUNS = {
-    "dqn": f"dqn {COMMON} {Q} --steps 5000",
-    "recurrent prioritized eva": f"eva {COMMON} {Q} --recurrent --prioritized --sequence-length 8 --steps 2000",
-    "reinforce": f"reinforce {COMMON} --steps 8000",
+    "dqn": f"dqn CartPole-v1 {COMMON} {Q} --steps 5000",
+    "recurrent prioritized eva": f"eva CartPole-v1 {COMMON} {Q} --recurrent --prioritized --sequence-length 8 --steps 2000",
+    "reinforce": f"reinforce CartPole-v1 {COMMON} --steps 8000",
+    "qmix": f"qmix mpe2/simple_spread_v4 {COMMON} {Q} --steps 1600",
 }
 
 
@@ -73,7 +74,7 @@ def survives(arguments, kills, folder, rng):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=68)
     total, all_same = parser.parse_args().kills, True
     torch.set_num_threads(1)
     bt.train, bt.plot, bt.agents.DQN(*bt.spaces_of("CartPole-v1"))  # import everything before the first fork

@@ -1,6 +1,6 @@
 """What acts: a network's recurrent state for each environment, a random stream and an explorer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from backtrail.planning.planner import Planner
 class Actor(Stateful):
     """Training has one actor, and each evaluation a fresh one, so that neither can disturb the other."""
 
-    state_fields = ("state", "last_action", "last_reward", "rng", "explorer", "planner")
+    state_fields: ClassVar[tuple[str, ...]] = ("state", "last_action", "last_reward", "rng", "explorer", "planner")
     no_action = -1
 
     def __init__(

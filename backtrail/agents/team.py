@@ -137,12 +137,12 @@ class TeamAgent(Agent):
 
         What `bt.make_env` returns carries its masks and states. Otherwise pass them, as lists.
         """
-        actor = self._actor if self.training else self._eval_actor
+        actor: Any = self._actor if self.training else self._eval_actor
         seen = self._team.encode(self._team.batched(batch_obs, actor and actor.status, action_mask, state), self.t)
         actor = self._current_actor(len(seen.legal))
         if self.training:
             self._require_state(seen)
-            actor.reset(self._store.arrive(seen.obs) & (actor.status == ACTING).all(1))
+            actor.reset(self._store.arrive(seen.obs))
             self._note(seen)
             if self._network.state_size:
                 self._windows.record_state(to_host(actor.state))
@@ -150,9 +150,8 @@ class TeamAgent(Agent):
             actor.advance(np.zeros_like(actor.last_reward))
         acting = seen.obs[1] == ACTING
         legal = np.where(acting[..., None], seen.legal, self._team.exists)
-        for lane, agent in np.argwhere(
-            (~(legal & self._team.choices[:, None]).any(-1) & self._team.choices.any(-1)[:, None]).any(0)
-        )[:1]:
+        runs: Any = self._team.choices[:, None]  # [G, 1, N, K]
+        for _, lane, agent in np.argwhere(runs.any(-1) & ~(runs & legal).any(-1)):
             raise UsageError(
                 f"The action mask of agent {self._team.names[agent]!r} in environment {lane} is all false, so no action "
                 "is legal. Terminate the agent there, or allow an action that does nothing."

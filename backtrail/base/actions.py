@@ -31,9 +31,7 @@ class ActionLayout:
         self.space, self.size = space, 0
         self.parts: list[Part] = []
         for path, leaf in _leaves(space, ()):
-            sizes = (
-                [] if isinstance(leaf, spaces.Box) else np.ravel(getattr(leaf, "nvec", None) if leaf.shape else leaf.n)
-            )
+            sizes: Any = [] if isinstance(leaf, spaces.Box) else np.ravel(leaf.nvec if leaf.shape else leaf.n)
             edges = (self.size + np.cumsum([0, *sizes])).tolist()
             end = edges[-1] if len(sizes) else self.size + math.prod(leaf.shape)
             self.parts.append(Part(path, leaf, slice(self.size, end), tuple(map(slice, edges, edges[1:]))))

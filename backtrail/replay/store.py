@@ -66,8 +66,8 @@ class Store(Stateful):
 
         self.obs = [FrameColumn(*spec, size, lanes, once, device) for spec, once in zip(obs_specs, stacked)]
         self.columns = {name: np.zeros((size, *shape), dtype) for name, (shape, dtype) in columns.items()}
-        self.action = np.zeros(size, np.int32)
-        self.reward = np.zeros(size, np.float32)
+        self.action: np.ndarray = np.zeros(size, np.int32)
+        self.reward: np.ndarray = np.zeros(size, np.float32)
         self.terminal = np.zeros(size, bool)  # no bootstrap after this step; a lost life may set it mid-episode
         self.acted = np.zeros(size, bool)
         self.age = np.zeros(size, np.int32)  # steps since the episode began

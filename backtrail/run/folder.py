@@ -10,7 +10,7 @@ import filelock
 from backtrail.base.errors import RunExistsError, UsageError
 from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
 
-CONTENTS = ("config.json", "scores.txt", "episodes.csv", "curve.png", "best", "final", "checkpoint")
+CONTENTS = ("config.json", "scores.txt", "episodes.csv", "statistics.csv", "curve.png", "best", "final", "checkpoint")
 
 
 def saved_config(outdir: Path, resume: bool) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""scores.txt, episodes.csv and TensorBoard."""
+"""scores.txt, episodes.csv, statistics.csv and TensorBoard."""
 
 import contextlib
 import os
@@ -21,15 +21,20 @@ OUR_COLUMNS = ("stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_
 class LogFile:
     """Lines are appended. A resumed run first cuts off what was written after its checkpoint."""
 
-    def __init__(self, path: Path, header: str, position: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, columns: list[str], separator: str, position: int) -> None:
+        self.path, self._separator = path, separator
         with writing(path):
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
             if self._file.tell() < position:
                 warnings.warn(f"{path} has lost lines since the checkpoint. New ones are added.", stacklevel=2)
             self._file.truncate(min(self._file.tell(), position))
         if self._file.seek(0, os.SEEK_END) == 0:
-            self.write(header + "\n")
+            self.write(separator.join(columns) + "\n")
+        with open(path, encoding="utf-8") as file:  # a resumed run keeps the columns that it began with
+            self._columns = file.readline().rstrip("\n").split(separator)
+
+    def write_row(self, row: dict[str, Any]) -> None:
+        self.write(self._separator.join(str(row.get(name, "nan")) for name in self._columns) + "\n")
 
     def write(self, text: str) -> None:
         data = text.encode()
@@ -67,12 +72,10 @@ class Logs:
         self._team = [re.sub(r'[\s,"]', "_", str(name)) for name in team]
         scores = [*PFRL_COLUMNS, *statistics, *OUR_COLUMNS, *(f"mean_{name}" for name in self._team)]
         episodes = ["steps", "return", "length", *(f"return_{name}" for name in self._team)]
-        self._scores = LogFile(outdir / "scores.txt", "\t".join(scores), positions[0])
-        self._episodes = LogFile(outdir / "episodes.csv", ",".join(episodes), positions[1])
-        with open(
-            outdir / "scores.txt", encoding="utf-8"
-        ) as file:  # a resumed run keeps the columns that it began with
-            self._columns = file.readline().rstrip("\n").split("\t")
+        self._scores = LogFile(outdir / "scores.txt", scores, "\t", positions[0])
+        self._episodes = LogFile(outdir / "episodes.csv", episodes, ",", positions[1])
+        self._statistics = LogFile(outdir / "statistics.csv", ["steps", "elapsed", *statistics], ",", positions[2])
+        self._files = self._scores, self._episodes, self._statistics
         self._board = (
             require_tensorboard().SummaryWriter(outdir / "tensorboard", purge_step=t + 1) if tensorboard else None
         )
@@ -92,18 +95,22 @@ class Logs:
         ours = dict(zip(OUR_COLUMNS, (stochastic.mean, _stdev(stochastic.returns), greedy.cut, stochastic.cut)))
         ours |= {f"mean_{name}": float(np.mean(some)) for name, some in zip(self._team, greedy.by_agent.values())}
         row = {**statistics, **dict(zip(PFRL_COLUMNS, (*progress, *summary))), **ours}
-        self._scores.write("\t".join(str(row.get(name, "nan")) for name in self._columns) + "\n")
+        self._scores.write_row(row)
         if self._board:
             self._scalars("eval", progress[0], {"mean": greedy.mean, **ours})
-            self._scalars("agent", progress[0], statistics)
+
+    def statistics(self, t: int, seconds: float, statistics: dict[str, Any]) -> None:
+        brief = {name: f"{x:.6g}" if isinstance(x, float | np.floating) else x for name, x in statistics.items()}
+        self._statistics.write_row({**brief, "steps": t, "elapsed": round(seconds, 2)})
+        self._scalars("agent", t, statistics)
 
     def sync(self) -> list[int]:
         if self._board:
             self._board.flush()
-        return [self._scores.sync(), self._episodes.sync()]
+        return [file.sync() for file in self._files]
 
     def close(self) -> None:
-        for part in filter(None, (self._scores, self._episodes, self._board)):
+        for part in filter(None, (*self._files, self._board)):
             part.close()
 
     def _scalars(self, prefix: str, t: int, values: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ from backtrail.run.trail import Trail
 from backtrail.settings.run import EvalSettings, RunSettings
 
 AUTO_SECONDS, AUTO_SHARE = 30.0, 0.02  # "auto" checkpoints come this often, unless that takes more than this share
+STATISTICS_STEPS = 2000  # between the rows of statistics.csv
 MEETING_STEPS = 16  # ranks exchange their episodes, signals and clocks every so many steps of their environments
 
 
@@ -59,7 +60,7 @@ class Loop(Stateful):
         self.latest: list[dict[str, Any]] = []  # the last greedy and stochastic evaluations
         self.best = -math.inf
         self.stopped_short_of = 0  # the run's length, if a hook ended it early
-        self.log_positions = [0, 0]
+        self.log_positions = [0, 0, 0]
         self.logs: Logs | None = None
         self.bar = ProgressBar(0, 1, enabled=False)
         self.checkpoints: Checkpoints | None = None
@@ -132,7 +133,10 @@ class Loop(Stateful):
                     self._checkpoint()
                 if received:
                     raise Interrupted(self._how_to_resume(), received)
+            due = (self.t // STATISTICS_STEPS + 1) * STATISTICS_STEPS
             self.t, episodes = self.trail.step(self.agent, self.t, self.group.size)
+            if self.logs is not None and self.t >= min(due, self.settings.steps):
+                self.logs.statistics(self.t, time.monotonic() - self._began, dict(self.agent.get_statistics()))
             self._unreported += episodes
             if self.group.size == 1:
                 self._report(self._unreported)

@@ -168,7 +168,7 @@ def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[
         base = {name: saved["run"][name] for name in run_names if name in saved["run"]}
     else:
         ours = isinstance(agent, Agent)
-        family = agent._family if ours else "screen" if is_atari(env) else "vector"
+        family: Any = agent._family if ours else "screen" if is_atari(env) else "vector"
         base = run_preset(agent.preset if ours else "quick", family, getattr(agent, "name", ""))
         fixed = size_of(env) or (agent._actor and agent._actor.lanes if ours else None if is_batched(agent) else 1)
         base |= {"n_envs": fixed} if fixed else {}

@@ -14,6 +14,8 @@ from torch import nn
 import backtrail as bt
 from backtrail.run import checkpoints, folder
 from backtrail.settings import q
+from tests.team_toys import SMALL as TEAM
+from tests.team_toys import MoveAndSpeak, Uneven
 from tests.toys import ROOT, SMALL, Counter, Masked, Sampled, Target, statistic, train, weights
 
 
@@ -66,6 +68,11 @@ def reinforce(env):
     return bt.agents.REINFORCE(*bt.spaces_of(env), recurrent=True, hidden_size=8, episodes_per_update=2)
 
 
+def recurrent_maddpg(env):
+    explorer = "AdditiveOU()" if env is MoveAndSpeak else None
+    return bt.agents.MADDPG(*bt.spaces_of(env), **TEAM, recurrent=True, model_others=True, explorer=explorer)
+
+
 CASES = {
     "dqn": (dqn, lambda: "CartPole-v1"),
     "recurrent-eva": (recurrent_eva, lambda: "CartPole-v1"),
@@ -74,10 +81,14 @@ CASES = {
     "masks": (recurrent_eva, lambda: Masked),
     "own-model": (with_dropout, lambda: "CartPole-v1"),
     "unstacked-images": (dqn, lambda: lambda: Sampled(spaces.Box(0, 255, (3, 8, 8), np.uint8))),
+    "qmix": (lambda env: bt.agents.QMIX(*bt.spaces_of(env), **TEAM, burn_in=1, sequence_length=2), lambda: Uneven),
+    "maddpg": (recurrent_maddpg, lambda: MoveAndSpeak),
+    "real-team": (recurrent_maddpg, lambda: "mpe2/simple_speaker_listener_v4"),
     "ready-vector": (dqn, lambda: gymnasium.make_vec("CartPole-v1", 2)),
 }
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_that_crashes_twice_ends_as_one_left_alone(case, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 4096)
