@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from backtrail.envs.make import make_env, spaces_of
     from backtrail.envs.tokens import TokenEnvs, Vocabulary
     from backtrail.report.curves import plot
+    from backtrail.report.page import write_report
     from backtrail.run.evaluation import Evaluation, evaluate
     from backtrail.run.export import export
     from backtrail.run.hooks import Episode, Hook, StopTraining
     from backtrail.run.loading import load
     from backtrail.run.training import TrainingResult, train
+    from backtrail.run.video import watch
     from backtrail.settings import Optimization, Planning, Priorities, Recurrence
 
 # Each name is imported when it is first used, so that `backtrail --help` need not wait for torch.
@@ -25,6 +27,8 @@ _NAMES = {
     "envs.make": ("make_env", "spaces_of"),
     "envs.tokens": ("TokenEnvs", "Vocabulary"),
     "report.curves": ("plot",),
+    "report.page": ("write_report",),
+    "run.video": ("watch",),
     "run.evaluation": ("Evaluation", "evaluate"),
     "run.export": ("export",),
     "run.hooks": ("Episode", "Hook", "StopTraining"),
@@ -56,6 +60,8 @@ __all__ = [
     "replay",
     "spaces_of",
     "train",
+    "watch",
+    "write_report",
 ]
 
 

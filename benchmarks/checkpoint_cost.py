@@ -37,8 +37,7 @@ def main():
         finally:
             Checkpoints.save = save
     took, cycle = saves[1][1] - saves[1][0], saves[1][1] - saves[0][1]
-    print(
-        f"  a checkpoint took {took:.1f} s of a {cycle:.0f} s cycle: {took / cycle:.1%}; target 3% {verdict(took / cycle < 0.03)}"
-    )
+    share = took / cycle
+    print(f"  a checkpoint took {took:.1f} s of a {cycle:.0f} s cycle: {share:.1%}; target 3% {verdict(share < 0.03)}")
     first, last = resident[len(resident) // 4] / 1e9, resident[-1] / 1e9
     print(f"  memory: {first:.2f} GB a quarter of the way in, {last:.2f} GB after {16 * len(resident):,} steps")

@@ -22,9 +22,10 @@ from backtrail.cli import main as backtrail
 
 COMMON = "--n-envs 4 --eval-interval 1000 --eval-episodes 2 --hidden-size 32 --no-progress --resume"
 Q = "--replay-capacity 1000 --replay-start-size 100 --minibatch-size 16"
+R = "--sequence-length 8 --steps 2000"
 RUNS = {
     "dqn": f"dqn CartPole-v1 {COMMON} {Q} --steps 5000",
-    "recurrent prioritized eva": f"eva CartPole-v1 {COMMON} {Q} --recurrent --prioritized --sequence-length 8 --steps 2000",
+    "recurrent prioritized eva": f"eva CartPole-v1 {COMMON} {Q} --recurrent --prioritized {R}",
     "reinforce": f"reinforce CartPole-v1 {COMMON} --steps 8000",
     "qmix": f"qmix mpe2/simple_spread_v4 {COMMON} {Q} --steps 1600",
 }

@@ -22,6 +22,5 @@ def main():
         seconds = (marks[last] - marks[first]) / (last - first) * agent.update_interval
         size = sum(weights.nbytes for weights in agent.model.parameters())
         limits = "; ".join(f"{most_ranks(size, seconds, *link)} ranks at {name}" for name, link in LINKS.items())
-        print(
-            f"  {preset}: {size / 1e6:.2f} MB of gradient every {1e3 * seconds:.1f} ms. Half the time goes on exchange at {limits}"
-        )
+        print(f"  {preset}: {size / 1e6:.2f} MB of gradient every {1e3 * seconds:.1f} ms")
+        print(f"    half the time goes on exchange at {limits}")

@@ -14,12 +14,14 @@ import ranks
 import replay_cost
 import small_jobs
 import step_breakdown
+import team_size
 
 USUAL = {
     "peers": peers.main,
     "breakdown": step_breakdown.main,
     "planning": planning_cost.main,
     "replay": replay_cost.main,
+    "teams": team_size.main,
     "small": small_jobs.main,
 }
 ON_REQUEST = {"pong": pong.main, "checkpoints": checkpoint_cost.main, "ranks": ranks.main}

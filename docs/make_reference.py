@@ -1,18 +1,19 @@
-"""Writes docs/reference.md from the settings themselves: python docs/make_reference.py"""
+"""Writes docs/settings.md and docs/api.md from the code itself: python docs/make_reference.py"""
 
 import dataclasses
 import functools
+import inspect
 from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
 import backtrail as bt
+from backtrail.envs.base import Envs
 from backtrail.explorers.text import describe
 from backtrail.settings.fields import Settings
 from backtrail.settings.run import EnvSettings, RunSettings, run_preset
 
-PAGE = Path(__file__).with_name("reference.md")
 ATARI, GRID, VECTOR = (
     spaces.Box(0, 255, (4, 84, 84), np.uint8),
     spaces.Box(0, 1, (10, 10, 4), bool),
@@ -20,12 +21,17 @@ ATARI, GRID, VECTOR = (
 )
 INTRO = """# Settings
 
-Each setting is a keyword, and a flag of `backtrail train`: `n_step=3` is `--n-step 3`, and `dueling=False` is `--no-dueling`.
-A dotted one belongs to a group: `planning=bt.Planning(neighbours=3)`, `planning={"neighbours": 3}` or
+Each setting is a keyword, and a flag of `backtrail train`: `n_step=3` is `--n-step 3`, and `dueling=False` is
+`--no-dueling`. A dotted one belongs to a group: `planning=bt.Planning(neighbours=3)`, `planning={"neighbours": 3}` or
 `--planning.neighbours 3`. The rest of the group stays as the preset has it.
 
-The columns give the quick preset for Atari-sized images, small images, vectors and categories, and the paper preset for Atari. An empty
-cell is as the first column. This page is written by `docs/make_reference.py`.
+The columns give the quick preset for each kind of observation, and the paper preset for Atari. An empty cell is as
+the first column. `docs/make_reference.py` writes this page.
+"""
+API_INTRO = """# API
+
+Everything here is `bt.NAME` after `import backtrail as bt`, and keeps working in later releases. Other modules are
+internal. `**settings` are listed in [Settings](settings.md). `docs/make_reference.py` writes this page.
 """
 
 
@@ -80,21 +86,72 @@ def agent_table(title, cls, recurrent_too):
     return table(title, {name: agent.settings for name, agent in agents.items()}, more)
 
 
-def text():
+def team_table(title, cls):
+    both = {"a": VECTOR}, {"a": spaces.Discrete(2)}
+    kinds = {
+        "Quick": {},
+        "Recurrent" if cls is bt.agents.MADDPG else "Feed-forward": {"recurrent": cls is bt.agents.MADDPG},
+    }
+    return table(
+        title, {name: cls(*both, **more).settings for name, more in {**kinds, "Paper": {"preset": "paper"}}.items()}
+    )
+
+
+def settings_page():
     kinds = {
         "Atari": ("quick", "screen", "dqn"),
         "Small images": ("quick", "grid", "dqn"),
         "Vectors": ("quick", "vector", "dqn"),
     }
     kinds |= {"Paper": ("paper", "screen", "dqn"), "Vectors, REINFORCE": ("quick", "vector", "reinforce")}
+    kinds |= {"Teams": ("quick", "team", "qmix")}
     return (
         INTRO
         + table("`bt.train`", {name: RunSettings(**run_preset(*kind)) for name, kind in kinds.items()})
         + table("Environments", {"Default": EnvSettings()})
         + agent_table("Q-agents", bt.agents.DQN, recurrent_too=True)
         + agent_table("REINFORCE", bt.agents.REINFORCE, recurrent_too=False)
+        + team_table("QMIX", bt.agents.QMIX)
+        + team_table("MADDPG", bt.agents.MADDPG)
     )
 
 
+def call_of(name, thing):
+    if inspect.isclass(thing) and issubclass(thing, Settings | Exception):
+        return name
+    signature = inspect.signature(thing)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    return name + str(inspect.Signature(bare))
+
+
+def entry(name, thing, listed):
+    """Each method is listed once, under the first class that has it."""
+    lines = [f"\n### `{name}`\n", f"`{call_of(name, thing)}`\n", inspect.getdoc(thing) + "\n"]
+    for key, method in inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else ():
+        ours = method.__module__.startswith("backtrail") and not issubclass(thing, Settings)
+        if ours and key[0] != "_" and method not in listed and (method.__doc__ or key in PROTOCOL):
+            listed.add(method)
+            about = inspect.cleandoc(method.__doc__ or "")
+            lines.append(f"- `{call_of(key, method)}` {' '.join(about.split())}".rstrip())
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def api_page():
+    text, listed = API_INTRO, {getattr(Envs, name) for name in ("record_spec", "from_record")}
+    packages = [name for name in bt.__all__ if inspect.ismodule(getattr(bt, name))]
+    top = sorted(set(bt.__all__) - set(packages), key=lambda name: (name[0].isupper(), name))
+    text += "\n## `bt`\n" + "".join(entry(name, getattr(bt, name), listed) for name in top)
+    for package in packages:
+        module = getattr(bt, package)
+        text += f"\n## `bt.{package}`\n" + "".join(
+            entry(name, getattr(module, name), listed) for name in module.__all__
+        )
+    return text
+
+
+PROTOCOL = ("act", "observe", "get_statistics")
+PAGES = {Path(__file__).with_name("settings.md"): settings_page, Path(__file__).with_name("api.md"): api_page}
+
 if __name__ == "__main__":
-    PAGE.write_text(text(), encoding="utf-8")
+    for page, text in PAGES.items():
+        page.write_text(text(), encoding="utf-8")

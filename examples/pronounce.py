@@ -71,6 +71,5 @@ for name in args.agent:
         agent = bt.agents.DoubleDQN(*spaces, explorer=explorer, minibatch_size=32, update_interval=256, **shared)
     before = error_rate(agent)
     bt.train(agent, envs, args.steps, eval_interval=None)
-    print(
-        f"{name}: phoneme error rate on {len(held_out)} held-out words, before {before:.2%}, after {error_rate(agent):.2%}"
-    )
+    after = error_rate(agent)
+    print(f"{name}: phoneme error rate on {len(held_out)} held-out words, before {before:.2%}, after {after:.2%}")

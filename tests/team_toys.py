@@ -140,7 +140,7 @@ class Uneven(Toy):
 
 
 class MoveAndSpeak(Toy):
-    """Rivals. `a` wants to move to 3 and say 2, and `b` wants the Box of its own at −1. Each pays what the other wins."""
+    """Rivals. `a` wants to move to 3 and say 2, and `b` wants −1. Each pays what the other wins."""
 
     actions = {  # noqa: RUF012
         "a": spaces.Dict({"move": spaces.Box(0, 4, (1,)), "speak": spaces.Discrete(3)}),

@@ -59,9 +59,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_settings_page_is_current():
-    script = runpy.run_path(ROOT / "docs/make_reference.py")
-    assert script["PAGE"].read_text(encoding="utf-8") == script["text"](), "run python docs/make_reference.py"
+def test_the_reference_pages_are_current():
+    for page, text in runpy.run_path(ROOT / "docs/make_reference.py")["PAGES"].items():
+        assert page.read_text(encoding="utf-8") == text(), "run python docs/make_reference.py"
 
 
 EXAMPLES = [

@@ -29,6 +29,7 @@ class Actor(Stateful):
         self.last_action = np.full(lanes, self.no_action)
         self.last_reward = np.zeros(lanes, np.float32)
         self.action: np.ndarray | None = None  # chosen, and not yet observed
+        self.decision: tuple[Any, Any, Any] | None = None  # for videos: the output, it after planning, and the mask
         self._next_state = self.state
 
     def look(self, obs: Arrays, lanes: Any = slice(None)) -> tuple[Any, Any, Tensor]:

@@ -196,8 +196,9 @@ class DQN(Agent):
         replay = self._replay if self.training else None
         if replay is None:
             output, embedding = actor.consider(obs)
-            q = self._planned(actor, self._in_reward_units(output), embedding)
-            return actor.explorer.select_actions(self.t, q, actor.rng, mask)
+            q = self._in_reward_units(output)
+            actor.decision = q, self._planned(actor, q, embedding), mask
+            return actor.explorer.select_actions(self.t, actor.decision[1], actor.rng, mask)
         self._absorb_lessons()
         self._arrive(replay, actor, obs, mask)
         output, embedding = actor.consider(obs)

@@ -37,7 +37,7 @@ class QMIX(TeamAgent):
     _target: Any
 
     def q_values(self, batch_obs: Any) -> dict[Any, np.ndarray]:
-        """Each agent's action values [B, A], from its current states if it is acting in B environments. Nothing advances."""
+        """Each agent's action values [B, A], from its current states if it acts in B environments. Nothing advances."""
         actor = self._actor if self.training else self._eval_actor
         obs = self._team.encode(self._team.batched(batch_obs, actor and actor.status, None, None), self.t).obs
         if actor is None or actor.lanes != len(obs[0]):

@@ -115,6 +115,8 @@ class REINFORCE(Agent):
         if self.training:
             legal = np.ones(output.shape, bool) if mask is None else mask
             self._seen = tuple(x.copy() for x in obs), {"legal": legal, "baseline": self._baseline(embedding)}
+        elif not actor.explorer.continuous:
+            actor.decision = to_host(output), None, mask
         return actor.explorer.select_actions(self.t, to_host(output), actor.rng, mask)
 
     def _baseline(self, embedding: Any) -> np.ndarray:

@@ -153,8 +153,8 @@ class TeamAgent(Agent):
         runs: Any = self._team.choices[:, None]  # [G, 1, N, K]
         for _, lane, agent in np.argwhere(runs.any(-1) & ~(runs & legal).any(-1)):
             raise UsageError(
-                f"The action mask of agent {self._team.names[agent]!r} in environment {lane} is all false, so no action "
-                "is legal. Terminate the agent there, or allow an action that does nothing."
+                f"The action mask of agent {self._team.names[agent]!r} in environment {lane} is all false, so no "
+                "action is legal. Terminate the agent there, or allow an action that does nothing."
             )
         actor.action = self._pick(actor, to_host(actor.consider(seen.obs)[0]), legal) * acting[..., None]
         actions = self._team.decode(actor.action)

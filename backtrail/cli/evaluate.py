@@ -13,12 +13,13 @@ from backtrail.cli.flags import flags_of, given_flags
 from backtrail.explorers import ConstantEpsilonGreedy
 from backtrail.settings.run import EnvSettings, EvalSettings
 
+env_option = click.option("--env", help="Play this environment, not the run's own.")
 model_option = click.option("--model", metavar="MODULE:FUNCTION", help="Makes your own network, if the run had one.")
 
 
 @click.command()
 @click.argument("run", type=Path)
-@click.option("--env", help="Play this environment, not the run's own.")
+@env_option
 @click.option("--epsilon", type=float, help="The stochastic policy's ε. Default: 0.01; REINFORCE samples.")
 @click.option("--best", is_flag=True, help="Use best/, not final/.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -32,11 +33,8 @@ def evaluate(
     EvalSettings(**settings), EnvSettings(**given)
     explorer = None if epsilon is None else ConstantEpsilonGreedy(epsilon)
     agent = load_agent(run, best, model)
-    config = next((read_json(path) for path in (run / "config.json", run.parent / "config.json") if path.exists()), {})
-    if env is None:
-        env, given = config.get("env"), {**config.get("env_options", {}), **given}
-        if env is None or ":" in env:  # a file must never choose the code that runs
-            raise UsageError(f"Name the environment of {run}: --env {env or 'ID'}, or --env module:function.")
+    config = saved_config(run)
+    env, given = own_environment(run, config, env, given)
     settings = {
         "max_episode_steps": config.get("run", {}).get("max_episode_steps", EvalSettings.max_episode_steps),
         **settings,
@@ -62,6 +60,19 @@ def evaluate(
 
 
 evaluate.params += [flag for cls in (EvalSettings, EnvSettings) for flag in flags_of(cls) if flag.name != "policy"]
+
+
+def saved_config(run: Path) -> dict[str, Any]:
+    return next((read_json(path) for path in (run / "config.json", run.parent / "config.json") if path.exists()), {})
+
+
+def own_environment(run: Path, config: dict[str, Any], env: str | None, options: dict[str, Any]) -> tuple[str, Any]:
+    """The environment that was asked for or else the run's, and its options."""
+    if env is None:
+        env, options = config.get("env"), {**config.get("env_options", {}), **options}
+        if env is None or ":" in env:  # a file must never choose the code that runs
+            raise UsageError(f"Name the environment of {run}: --env {env or 'ID'}, or --env module:function.")
+    return env, options
 
 
 def load_agent(run: Path, best: bool, model: str | None) -> Any:

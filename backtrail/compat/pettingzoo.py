@@ -50,7 +50,7 @@ def find_team(name: str) -> Callable[[], Any]:
 
 
 class OneTeam:
-    """`step` gives a reward for each agent. The team ends when no agent is left, and is truncated if any of the last was."""
+    """`step` gives a reward for each agent. The team ends with its last agents, by truncation if any of theirs is."""
 
     def __init__(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):

@@ -59,7 +59,7 @@ class AtariEnvs(Envs):
             reward_clipping=False,
         )
         super().__init__(n_envs, self._ale.single_observation_space, self._ale.single_action_space, seed)
-        self._flicker = flicker
+        self.game, self._flicker = game, flicker
         self._blank = np.zeros((n_envs, frame_stack), bool)
         self._rngs = [np.random.default_rng() for _ in range(n_envs)]
 

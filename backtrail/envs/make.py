@@ -101,11 +101,17 @@ def open_envs(env: Any, n_envs: int | None, seed: int, options: EnvSettings, thr
         )
     if is_instance(env):
         return _side_by_side([_wrapped(lambda: env, options)], seed)
-    if isinstance(env, str):
-        env = find_team(env) if is_team_id(env) else _registered(env)
+    env = maker_of(env) or env
     if not callable(env):
         raise UsageError(f"env must be an id, a game's name, a function or an environment, not {env!r}.")
     return _side_by_side(make_all(functools.partial(_wrapped, env, options), n_envs or 1, options.subprocess), seed)
+
+
+def maker_of(env: Any) -> Callable[..., Any] | None:
+    """For the id of a Gymnasium or PettingZoo environment, the function that makes one."""
+    if not isinstance(env, str) or is_atari(env):
+        return None
+    return find_team(env) if is_team_id(env) else _registered(env)
 
 
 def _side_by_side(envs: list[Any], seed: int) -> Envs:
@@ -127,9 +133,9 @@ def _registered(name: str) -> Callable[[], gymnasium.Env]:
     return functools.partial(_make, gymnasium.spec(name))
 
 
-def _make(spec: Any) -> gymnasium.Env:
+def _make(spec: Any, **options: Any) -> gymnasium.Env:
     try:
-        return gymnasium.make(spec, disable_env_checker=True)  # agents check what they are given, at every step
+        return gymnasium.make(spec, disable_env_checker=True, **options)  # agents check every step anyway
     except gymnasium.error.DependencyNotInstalled as error:
         raise UsageError(f"{spec.id} cannot start: {error}") from error
 

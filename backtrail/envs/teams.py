@@ -35,7 +35,9 @@ class TeamBatcher:
         batch = TeamObservation()
         batch.status, batch.legal, batch.state = np.array([sight.status for sight in sights], np.int8), {}, None
         for (name, space), there in zip(self.spaces.items(), batch.status.T.tolist()):
-            rows: list[Any] = [sight.obs.get(name) if flag else self._blanks[name] for sight, flag in zip(sights, there)]
+            rows: list[Any] = [
+                sight.obs.get(name) if flag else self._blanks[name] for sight, flag in zip(sights, there)
+            ]
             for lane in (lane for lane, row in enumerate(rows) if row is None):
                 raise UsageError(
                     f"The observation of agent {name!r} is missing in environment {lane}, which gave those of "

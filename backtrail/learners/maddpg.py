@@ -16,7 +16,7 @@ LOG_STD_RANGE = (-3.0, 1.0)
 
 
 class MaddpgLearner:
-    """`choices` [G, N, K] and `box` [N, K] lay out the actions. `modelled` [N, K] marks the entries that models learn."""
+    """`choices` [G, N, K] and `box` [N, K] lay out the actions. `modelled` [N, K] marks what the models learn."""
 
     def __init__(
         self,

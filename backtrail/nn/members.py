@@ -76,7 +76,7 @@ class Members(nn.Module):
     def forward(
         self, x: Tensor, state: Tensor, previous: Tensor | None = None, there: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs and the next state [B, S]. `previous` is the last actions, and `there` [N, T, B] who is present."""
+        """The outputs and the next state [B, S]. `previous` is the last actions; `there` is who is present."""
         hidden = self.first(torch.cat([x, previous], -1) if self.n_previous and previous is not None else x).relu()
         if self.attention is not None and there is not None:
             seen = there[self.neighbours].movedim(1, -1) & (self.neighbours >= 0)[:, None, None]

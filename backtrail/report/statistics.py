@@ -1,17 +1,18 @@
 """Summaries of scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 
-def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
-    """Student's t interval for the mean. One value says nothing about the spread, so its interval is unbounded."""
-    if len(values) < 2:
-        return -math.inf, math.inf
-    mean, error = float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values))
-    half = _t_quantile(confidence, len(values) - 1) * error
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    return t_interval(float(np.mean(values)), float(np.std(values, ddof=min(len(values) - 1, 1))), len(values))
+
+
+def t_interval(mean: float, stdev: float, count: int) -> tuple[float, float]:
+    """Student's 95% interval for a mean. One value says nothing about the spread, so its interval is unbounded."""
+    half = _t_quantile(0.95, count - 1) * stdev / math.sqrt(count) if count > 1 else math.inf
     return mean - half, mean + half
 
 
@@ -29,3 +30,25 @@ def moving_mean(values: np.ndarray, window: int) -> np.ndarray:
     ends = np.arange(1, len(values) + 1)
     starts = np.maximum(ends - window, 0)
     return (sums[ends] - sums[starts]) / (ends - starts)
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean along the last axis, without the lowest and the highest quarter (each rounded down)."""
+    cut = values.shape[-1] // 4
+    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
+
+
+def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """How often one of our runs [..., m] beats one of theirs [..., n], a tie counting half: Mann-Whitney's U / mn."""
+    return (np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-1, -2)) + 1) / 2
+
+
+def bootstrap_interval(
+    statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int = 2000
+) -> np.ndarray:
+    """The 95% percentile interval [2, ...]. Each sample is resampled by itself along its last axis, as the runs of
+    each game are in Agarwal et al. 2021. `statistic` takes the samples, and reduces their last axes.
+    """
+    rng = np.random.default_rng(0)
+    drawn = [sample[..., rng.integers(sample.shape[-1], size=(resamples, sample.shape[-1]))] for sample in samples]
+    return np.percentile(statistic(*drawn), [2.5, 97.5], axis=-1)

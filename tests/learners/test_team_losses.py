@@ -129,7 +129,9 @@ def test_each_loss_of_maddpg_trains_only_its_own_part():
     agent, starts = filled(MADDPG, MoveAndSpeak)
     batch = batch_of(agent, starts)
     losses(agent, batch)
-    q = agent.model.value(agent.model.recall(*batch.trained_rows())[0], batch.global_state[:1], batch.action.expand(2, -1, -1, -1, -1))
+    q = agent.model.value(
+        agent.model.recall(*batch.trained_rows())[0], batch.global_state[:1], batch.action.expand(2, -1, -1, -1, -1)
+    )
     critics = list(agent.model.critics.parameters())
     expected = torch.autograd.grad((q - batch.returns).square().mean() / 2, critics)
     torch.testing.assert_close([p.grad for p in critics], list(expected))
@@ -140,7 +142,10 @@ def test_log_probability_and_entropy_agree_with_torch_distributions():
     box, choice = torch.tensor([1, 0, 0, 0, 0]).bool(), torch.tensor([[0, 1, 1, 1, 0]]).bool()
     legal, action = torch.tensor([1, 1, 0, 1, 1]).bool(), torch.tensor([0.8, 0, 0, 1, 0])
     normal, categorical = Normal(logits[0].tanh(), log_std[0].exp()), Categorical(logits=logits[[1, 3]])
-    expected = normal.log_prob(action[0]) + categorical.log_prob(torch.tensor(1)), normal.entropy() + categorical.entropy()
+    expected = (
+        normal.log_prob(action[0]) + categorical.log_prob(torch.tensor(1)),
+        normal.entropy() + categorical.entropy(),
+    )
     torch.testing.assert_close(log_prob_and_entropy(logits, log_std, action, choice, box, legal), expected)
 
 

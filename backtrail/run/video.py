@@ -1,0 +1,103 @@
+"""Filming an agent."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from backtrail.agents.base import Agent
+from backtrail.base.errors import UsageError, import_extra
+from backtrail.base.files import atomic_file
+from backtrail.base.seeding import derive_seed
+from backtrail.envs.cameras import filmed
+from backtrail.explorers.discrete import best_legal
+from backtrail.report.panel import Moment, Panel
+from backtrail.run.evaluation import options_for
+from backtrail.run.foreign import fitted_to
+from backtrail.run.player import Player
+from backtrail.run.tuning import threads_for, torch_threads
+from backtrail.settings.run import EnvSettings, EvalSettings
+
+FPS = 15  # Atari's own speed, at four frames a step
+STEPS = {".mp4": 3000, ".gif": 500}  # a GIF is put together in memory
+
+
+def watch(
+    agent: Any,
+    env: Any,
+    out: str | os.PathLike,
+    *,
+    steps: int | None = None,
+    policy: str = "greedy",
+    seed: int = 0,
+    **env_options: Any,
+) -> float:
+    """Write a video of one episode, or of its first `steps`, as .mp4 or .gif, and return the score so far.
+
+    Bars show the network's action values, and EVA's planned ones beside them. No display is needed.
+    """
+    suffix = Path(out).suffix.lower()
+    if not isinstance(agent, Agent) or suffix not in STEPS:
+        raise UsageError(f"watch takes a Backtrail agent and a name that ends in .mp4 or .gif, not {out}.")
+    chosen: Any = policy
+    settings = EvalSettings(policy=chosen, seed=seed, max_episode_steps=STEPS[suffix] if steps is None else steps)
+    if suffix == ".mp4":
+        import_extra("imageio_ffmpeg", "video")
+    options = options_for(agent, env, EnvSettings(**{**env_options, "subprocess": False}))
+    with filmed(env, options) as camera, torch_threads(threads_for(agent)), atomic_file(Path(out)) as file:
+        player, panel = Player(camera.envs), Panel(camera.action_names)
+        fitted_to(agent, camera.envs)
+
+        def frames() -> Iterator[Image.Image]:
+            player.reset([first := derive_seed(seed, "episode", 0)])
+            camera.reset(first)
+            for step in range(1, settings.max_episode_steps + 1):
+                action = agent.batch_act(player.obs, player.mask)
+                yield panel.draw(camera.screen(player.obs), _moment(agent, step, float(player.scores[0])))
+                if player.step(action, agent)[0]:
+                    return
+                camera.step(action)
+
+        with agent.eval_mode(policy, seed=derive_seed(seed, "round", 0)):
+            (_write_mp4 if suffix == ".mp4" else _write_gif)(frames(), file)
+        return float(player.scores[0])
+
+
+def _moment(agent: Agent, step: int, score: float) -> Moment:
+    actor = agent._eval_actor
+    assert actor is not None and actor.action is not None
+    if actor.decision is None:
+        return Moment(step, score, {}, None, None)
+    (values, mixed, mask), chosen = actor.decision, int(actor.action[0])
+    if not hasattr(agent, "memory_weight"):
+        chances = np.exp(values[0] - values[0].max()) * (1 if mask is None else mask[0])
+        return Moment(step, score, {"probability": chances / chances.sum()}, chosen, None)
+    bars, own = {"network": values[0]}, int(best_legal(values, mask)[0])
+    if mixed is not values:
+        bars["planner"] = values[0] + (mixed[0] - values[0]) / agent.memory_weight
+    return Moment(step, score, bars, chosen, own if own != chosen == best_legal(mixed, mask)[0] else None)
+
+
+def _write_gif(frames: Iterator[Image.Image], file: Any) -> None:
+    small = (frame.quantize(128, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE) for frame in frames)
+    next(small).save(file, "GIF", save_all=True, append_images=small, duration=round(100 / FPS) * 10, loop=0)
+
+
+def _write_mp4(frames: Iterator[Image.Image], file: Any) -> None:
+    first = next(frames)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "video.mp4")
+        writer = import_extra("imageio_ffmpeg", "video").write_frames(
+            path, first.size, fps=FPS, quality=7, macro_block_size=2
+        )
+        with contextlib.closing(writer):
+            writer.send(None)
+            for frame in itertools.chain([first], frames):
+                writer.send(frame.tobytes())
+        file.write(path.read_bytes())
