@@ -45,7 +45,7 @@ def test_python_snippets_run(page, briefly):
     assert names["agent"].get_statistics()
 
 
-@pytest.mark.parametrize("name", ["training.md", "resuming.md"])
+@pytest.mark.parametrize("name", ["training.md", "resuming.md", "figures.md"])
 def test_commands_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
@@ -53,7 +53,7 @@ def test_commands_run(name, tmp_path, monkeypatch):
     assert list(tmp_path.glob("runs/*/final/model.pt"))
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "results/README.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("results/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -70,6 +70,8 @@ EXAMPLES = [
     (["train_eva_atari.py --recurrent"], "without planning"),
     (["own_loop.py --steps 400"], "greedy"),
     (["train_reinforce.py", "train_reinforce_atari.py"], "sampled"),
+    (["train_qmix.py --neighbours --steps 600"], "agent_2"),
+    (["train_maddpg.py --continuous --model-others --steps 1200"], "one more episode"),
     (["gradient_variance.py --steps 2000 --seeds 1 --batches 3"], "with a baseline"),
     (["reverse_strings.py", "reverse_strings.py --agent double-dqn"], "reversed exactly"),
     (["pronounce.py --agent reinforce double-dqn --warm-batches 2 --test-words 20"], "double-dqn: phoneme error rate"),

@@ -103,7 +103,7 @@ def test_what_cannot_be_plotted_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no run folder and no log"):
         bt.plot(tmp_path)
     write_run(tmp_path / "a", [1])
-    with pytest.raises(ValueError, match="no column for gain.*average_q"):
+    with pytest.raises(ValueError, match=r"no column for gain.*average_q"):
         bt.plot(tmp_path, y="gain")
     with pytest.raises(ValueError, match=r"\.png, \.svg or \.pdf"):
         bt.plot(tmp_path, "out.doc")

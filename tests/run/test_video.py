@@ -19,7 +19,7 @@ def test_the_colour_twin_stays_in_step_under_sticky_actions():
             obs = camera.envs.step(action)[0]
             camera.step(action)
             grey = np.asarray(Image.fromarray(camera.screen(obs)).convert("L").resize((84, 84), Image.Resampling.BOX))
-            assert np.abs(grey[16:76].astype(int) - obs[0, -1, 16:76]).max() < 60
+            assert np.abs(grey[16:76].astype(int) - obs[0, -1, 16:76]).sum() < 1000  # out of step, it passes 5,000
 
 
 def test_the_shipped_agent_is_filmed_with_the_values_that_it_acted_on(tmp_path, monkeypatch):
