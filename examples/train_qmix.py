@@ -15,7 +15,9 @@ args = parser.parse_args()
 observation_spaces, action_spaces = bt.spaces_of(args.env)
 names = list(observation_spaces)
 ring = {name: [following] for name, following in zip(names, names[1:] + names[:1])}
-agent = bt.agents.QMIX(observation_spaces, action_spaces, mixer=args.mixer, neighbours=ring if args.neighbours else None)
+agent = bt.agents.QMIX(
+    observation_spaces, action_spaces, mixer=args.mixer, neighbours=ring if args.neighbours else None
+)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 
 print(f"team: {result.greedy}")

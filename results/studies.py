@@ -1,4 +1,4 @@
-"""Regenerate a study: python results/studies.py planning|memory|teams|policies
+"""Regenerate a study: python results/studies.py planning|memory|teams|small|policies
 
 Runs are trained in runs/studies, side by side. Stop at any time: the same command goes on. Their scores, the figure
 and the tables are then written to this folder. `policies` uses the agents of `planning`.
@@ -22,7 +22,11 @@ from backtrail.report.summary import Summary, summaries
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
 FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1"
-REMEMBERING = {"double-dqn": "double-dqn", "recurrent-dqn": "recurrent-dqn", "recurrent-eva": "eva --recurrent --double"}
+REMEMBERING = {
+    "double-dqn": "double-dqn",
+    "recurrent-dqn": "recurrent-dqn",
+    "recurrent-eva": "eva --recurrent --double",
+}
 # For each arm, its seeds and the arguments of `backtrail train`.
 STUDIES = {
     "planning": {
@@ -38,6 +42,15 @@ STUDIES = {
         "qmix": ("0-2", "qmix mpe2/simple_spread_v4"),
         "maddpg": ("0-2", "maddpg mpe2/simple_speaker_listener_v4"),
         "maddpg-models": ("0-2", "maddpg mpe2/simple_speaker_listener_v4 --model-others"),
+    },
+    "small": {
+        "double-dqn-cartpole": ("0-4", "double-dqn CartPole-v1 --eval-episodes 20"),
+        "reinforce-cartpole": ("0-4", "reinforce CartPole-v1 --eval-episodes 20"),
+        "reinforce-pendulum": ("0-2", "reinforce Pendulum-v1 --eval-episodes 20"),
+        **{
+            f"double-dqn-{env[:-3].lower()}": ("0-2", f"double-dqn {env} --eval-episodes 500 --eval-interval 100000")
+            for env in ("Taxi-v4", "FrozenLake-v1", "Blackjack-v1")
+        },
     },
 }
 # Steps and scores. Dopamine (Castro et al. 2018) has sticky actions. DrQ(ε) (Agarwal et al. 2021) and SPR (Schwarzer
@@ -70,7 +83,9 @@ def publish(study):
         for axes in figure.axes:
             for name, (steps, scores) in PUBLISHED.items():
                 axes.plot(steps, scores[axes.get_title()], "x", color="0.3")
-                axes.annotate(name, (steps, scores[axes.get_title()]), (-5, 3), textcoords="offset points", fontsize=8, ha="right")
+                axes.annotate(
+                    name, (steps, scores[axes.get_title()]), (-5, 3), textcoords="offset points", fontsize=8, ha="right"
+                )
     figure.savefig(HERE / f"{study}.png")
     write(study, tables if study == "planning" else tables[:1])
 
@@ -96,12 +111,17 @@ def policies():
     for run in sorted(RUNS.glob("planning/*-pong/seed-*")):
         if not (saved := run / "sticky.json").exists():
             agent = bt.load(run)
-            saved.write_text(json.dumps([bt.evaluate(agent, "ALE/Pong-v5", 8, policy).mean for policy in ("greedy", "stochastic")]))
+            saved.write_text(
+                json.dumps([bt.evaluate(agent, "ALE/Pong-v5", 8, policy).mean for policy in ("greedy", "stochastic")])
+            )
         (own,) = read_runs(run)
         scores = [*(values[-1] for _, values in own.evaluations.values()), *json.loads(saved.read_text())]
         rows.append([own.label, run.name.removeprefix("seed-"), *(f"{score:.1f}" for score in scores)])
     header = ["Agent", "Seed", "Greedy", "Stochastic", "Greedy, sticky", "Stochastic, sticky"]
-    write("policies", [Summary("Pong with and without sticky actions", "Means of 10 games, and of 8 sticky ones.", header, rows)])
+    write(
+        "policies",
+        [Summary("Pong with and without sticky actions", "Means of 10 games, and of 8 sticky ones.", header, rows)],
+    )
 
 
 def write(study, tables):

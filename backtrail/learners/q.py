@@ -15,7 +15,7 @@ from backtrail.nn.dense import DenseChain, Tape
 from backtrail.nn.device import Download, upload
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.returns import n_step_returns
-from backtrail.ops.td import bootstrap_value, td_loss, td_target
+from backtrail.ops.td import action_gap, bootstrap_value, td_loss, td_target
 from backtrail.replay.windows import Windows
 from backtrail.settings.q import QSettings
 
@@ -55,7 +55,7 @@ class Batch(NamedTuple):
     starts: np.ndarray
     targets: Targets
     share: np.ndarray  # [T, B]: each step's weight in the loss
-    legal_t: np.ndarray | None  # [T, B, A], at the bootstrap rows
+    legal: np.ndarray | None  # [2, T, B, A]: at the steps themselves, and at their bootstrap rows
     obs_tm1: Any = None
     obs_t: Any = None
     q_t: Any = None  # the target network's values of `obs_t`
@@ -86,7 +86,8 @@ class QLearner:
         """`starts` may hold several minibatches of transitions, which then share one pass of the target network."""
         store, size = windows.store, self.settings.minibatch_size
         targets = targets_of(windows, starts, self.settings.gamma)
-        legal = ~store.columns["illegal"][targets.landing_slots] if masked else None
+        both = [targets.slots[: len(targets.valid)], targets.landing_slots]
+        legal = ~store.columns["illegal"][np.stack(both)] if masked else None
         share = targets.valid * np.float32(1 / (np.count_nonzero(targets.valid) if windows.state_size else size))
         if weights is not None:
             share *= weights
@@ -101,7 +102,7 @@ class QLearner:
                 starts[part],
                 Targets(*[array[:, part] for array in targets]),
                 share[:, part],
-                None if legal is None else legal[:, part],
+                None if legal is None else legal[:, :, part],
                 [x[part] for x in obs_tm1],
                 [x[part] for x in obs_t],
                 q_t[part],
@@ -110,10 +111,14 @@ class QLearner:
     def backward(self, windows: Windows, batch: Batch) -> Lesson:
         """Leave the gradients of the loss on this batch, a weighted mean over its valid steps."""
         dense, device, targets = self.network.dense, self.device, batch.targets
-        if dense is not None and dense.is_usable() and not self.settings.value_rescaling:
+        if (
+            dense is not None
+            and dense.is_usable()
+            and not (self.settings.value_rescaling or self.settings.advantage_learning)
+        ):
             return self._dense_backward(dense, batch)
         values = self._window_values(windows, batch) if windows.state_size else self._transition_values(batch)
-        legal = None if batch.legal_t is None else upload(batch.legal_t, device)
+        legal = None if batch.legal is None else upload(batch.legal, device)
         arrays = [upload(array, device) for array in (targets.action, targets.returns, targets.discount, batch.share)]
         loss, q, error = self._loss(*values[1:], legal, *arrays)
         loss.backward()
@@ -125,15 +130,18 @@ class QLearner:
         q_tm1: Tensor,
         q_t: Tensor,
         selector_t: Tensor | None,
-        legal_t: Tensor | None,
+        legal: Tensor | None,
         a_tm1: Tensor,
         returns: Tensor,
         discount: Tensor,
         share: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         taken = q_tm1.gather(-1, a_tm1[..., None])[..., 0]
+        legal_tm1, legal_t = (None, None) if legal is None else legal
         v_t = bootstrap_value(q_t, selector_t, legal_t)
         target = td_target(returns, discount, v_t, self.settings.value_rescaling)
+        if share_of_gap := self.settings.advantage_learning:
+            target = target - share_of_gap * action_gap(q_tm1.detach(), taken.detach(), legal_tm1)
         loss = (td_loss(taken, target, self.settings.loss == "huber") * share).sum()
         return loss, taken.detach(), taken.detach() - target
 
@@ -141,8 +149,8 @@ class QLearner:
         """`_td_loss` and its gradient, written out for a network that runs in NumPy."""
         targets, q_t, share = batch.targets, np.asarray(batch.q_t), batch.share[0]
         scores = dense.forward(batch.obs_t)[0] if self.settings.double else q_t
-        if batch.legal_t is not None:
-            scores = np.where(batch.legal_t[0], scores, -np.inf)
+        if batch.legal is not None:
+            scores = np.where(batch.legal[1, 0], scores, -np.inf)
         rows, action = np.arange(len(q_t)), targets.action[0]
         tape: Tape = []
         q_tm1, embedding = dense.forward(batch.obs_tm1, tape)

@@ -39,6 +39,15 @@ def td_target(returns: Tensor, discount: Tensor, v_t: Tensor, rescaled: bool = F
     return torch.addcmul(returns, discount, v_t)
 
 
+def action_gap(q_tm1: Tensor, taken: Tensor, legal_tm1: Tensor | None = None) -> Tensor:
+    """How far the action taken falls short of the best legal one, up to 1.
+
+    Advantage learning (Bellemare et al. 2016) takes a share of this off the target. The best action keeps its value
+    and the others fall, so that noise is less likely to put one of them on top.
+    """
+    return (bootstrap_value(q_tm1, None, legal_tm1) - taken).clamp(0, 1)
+
+
 def td_loss(q_tm1: Tensor, target: Tensor, huber: bool) -> Tensor:
     """For each element, the Huber loss with threshold 1, or half the squared error."""
     return torch.nn.functional.huber_loss(q_tm1, target, reduction="none", delta=1.0 if huber else _NEVER)

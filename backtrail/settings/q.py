@@ -51,6 +51,9 @@ class QSettings(ReplaySettings):
     dueling: bool = setting(False, "A dueling head.")
     prioritized: bool = setting(False, "Prioritized replay.")
     memory_weight: float = setting(0.0, "EVA: the planner's share of the action values.", low=0, high=1)
+    advantage_learning: float = setting(
+        0.0, "The share of an action's gap that is taken off its target.", low=0, high=0.99
+    )
     value_rescaling: bool = setting(False, "Learn R2D2's rescaled values h(Q).")
     replay_on_device: bool = setting(False, "Keep replay's observations on the GPU.")
     priorities: Priorities = Priorities()
@@ -75,17 +78,19 @@ Layer = dict[str, Any]  # settings to lay over those so far; "model" and "explor
 _QUICK: dict[Family, Layer] = {
     "screen": dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 20_000),
+        gamma=0.98,
         lr=1.5e-3,
         dueling=True,
         prioritized=True,
-        n_step=8,
+        advantage_learning=0.7,
+        n_step=5,
         loss="squared",
         minibatch_size=64,
         update_interval=16,
         target_update_interval=1600,
         replay_start_size=2000,
         priorities=dict(normalize="mean"),
-        optimization=dict(final_lr_ratio=0.2, lr_decay_steps=200_000),
+        optimization=dict(final_lr_ratio=0.1, lr_decay_steps=200_000),
     ),
     "grid": dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.02, 100_000),
@@ -117,7 +122,15 @@ _QUICK_RECURRENT: dict[Family, Layer] = {
     "grid": dict(minibatch_size=16, update_interval=64),
     "vector": dict(minibatch_size=16, update_interval=16, sequence_length=20, burn_in=4, n_step=3),
 }
-_QUICK_RECURRENT["table"] = _QUICK_RECURRENT["vector"]
+# A long horizon's noise drowns the small differences in value that a memory has to be learned from.
+_QUICK_RECURRENT["table"] = dict(
+    _QUICK_RECURRENT["vector"],
+    gamma=0.95,
+    lr=3e-3,
+    n_step=1,
+    hidden_size=64,
+    optimization=dict(epsilon=1e-7, final_lr_ratio=0.2),
+)
 
 # Mnih et al. 2015, in the units of its released code: intervals count steps.
 _PAPER: Layer = dict(

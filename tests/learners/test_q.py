@@ -125,6 +125,27 @@ def test_a_replayed_window_gives_the_values_and_priorities_seen_while_acting(cor
     assert replay.sampler.tree[slots] == pytest.approx((first + 1e-3) ** 0.6, abs=1e-4)
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_its_value(recurrent):
+    class Three(Sampled):
+        """One step. The actions pay 0.3 and 0.1, and a third is never legal."""
+
+        def reset(self, **_):
+            return 0, {"action_mask": np.array([1, 1, 0])}
+
+        def step(self, action):
+            return 0, (0.3, 0.1)[action], True, False, {}
+
+    def env():
+        return Three(spaces.Discrete(1))
+
+    settings = dict(SMALL, recurrent=recurrent, value_rescaling=False, dueling=False, lr=0.003, advantage_learning=0.5)
+    agent = bt.agents.DQN(*bt.spaces_of(env), explorer="ConstantEpsilonGreedy(1)", **settings)
+    agent.model.head.bias.data[2] = 5
+    train(agent, env, 1200)
+    assert agent.q_values([0])[0, :2] == pytest.approx([0.3, 0.3 - 0.2 / (1 - 0.5)], abs=0.02)
+
+
 def test_priority_can_come_from_absolute_rewards():
     agent = collected(
         lambda: Counter(3, -2.0),
@@ -232,7 +253,9 @@ def test_nature_rmsprop_takes_the_published_step():
     [({"max_grad_norm": 0.01}, torch.linalg.vector_norm), ({"max_grad_value": 0.01}, lambda x: x.abs().max())],
 )
 def test_gradients_are_clipped(clip, size):
-    agent = bt.agents.DQN(*CARTPOLE, **SMALL, lr=1, optimization={"algorithm": "sgd", "final_lr_ratio": 1, **clip})
+    agent = bt.agents.DQN(
+        *CARTPOLE, **SMALL, lr=1, n_step=1, optimization={"algorithm": "sgd", "final_lr_ratio": 1, **clip}
+    )
     before = weights(agent)
     train(agent, "CartPole-v1", 20, n_envs=4)
     assert statistic(agent, "n_updates") == 1 and size(weights(agent) - before) == pytest.approx(0.01, rel=1e-3)
