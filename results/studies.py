@@ -79,6 +79,8 @@ def publish(study):
     figure, tables = bt.plot(folders, window=200 if study == "teams" else 20), summaries(groups)
     if study == "planning":
         tables.append(milestones(groups))
+        ship(RUNS / "planning/eva-pong/seed-0", HERE / "pong-agent")
+        bt.plot(RUNS / "planning/eva-pong", HERE / "pong.png")
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
         for axes in figure.axes:
             for name, (steps, scores) in PUBLISHED.items():
@@ -88,6 +90,16 @@ def publish(study):
                 )
     figure.savefig(HERE / f"{study}.png")
     write(study, tables if study == "planning" else tables[:1])
+
+
+def ship(run, folder):
+    """Under 5 MB: the network and the newest rows of its memory, without what only training needs."""
+    bt.load(run, planning={"saved_rows": 7200}).save(folder / "final")
+    shutil.copy(run / "config.json", folder)
+    for name in ("optimizer.pt", "target_model.pt"):
+        (folder / "final" / name).unlink()
+    described = folder / "final/agent.json"
+    described.write_text(json.dumps({**json.loads(described.read_text()), "files": ["model", "memory"]}, indent=2))
 
 
 def milestones(groups):

@@ -132,6 +132,10 @@ def _read_ours(folder: Path, x: str, y: str, frame_skip: int | None) -> Run:
         curve, wanted = read_curves(path, "steps", column)[0], "elapsed" if x == "time" else x
         other = read_curves(path if wanted in tables[path].keys else holder(wanted), "steps", wanted)[0]
         start = [0] * (x == "time")
+        if len(curve.x) and not len(other.x):
+            raise UsageError(f"{folder} has logged no {wanted} yet. Plot it against steps.")
+        if not len(curve.x):
+            return curve
         return curve._replace(x=np.interp(curve.x, [*start, *other.x], [*start, *other.y]))
 
     def holder(column: str) -> Path:

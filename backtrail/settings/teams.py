@@ -54,14 +54,15 @@ def qmix_preset(preset: str, recurrent: bool) -> list[Layer]:
         return [shared, paper]
     quick = dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.05, 50_000),
-        gamma=0.9,
+        gamma=0.8,
+        replay_capacity=200_000,
         lr=2e-3,
         sequence_length=8,
         minibatch_size=32 if recurrent else 256,
         update_interval=32,
         target_update_interval=640,
         replay_start_size=500,
-        optimization=dict(final_lr_ratio=0.2, lr_decay_steps=200_000),
+        optimization=dict(final_lr_ratio=0.05, lr_decay_steps=200_000),
     )
     return [shared, quick]
 

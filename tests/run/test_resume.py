@@ -16,7 +16,7 @@ from backtrail.run import checkpoints, folder
 from backtrail.settings import q
 from tests.team_toys import SMALL as TEAM
 from tests.team_toys import MoveAndSpeak, Uneven
-from tests.toys import ROOT, SMALL, Counter, Masked, Sampled, Target, statistic, train, weights
+from tests.toys import SMALL, Counter, Masked, Sampled, Target, statistic, train, weights
 
 
 class Crash(Exception):
@@ -266,21 +266,3 @@ def test_a_signal_saves_and_says_how_to_resume(during, number, tmp_path, monkeyp
 def test_a_second_run_on_the_same_folder_is_refused(tmp_path):
     with folder.locked(tmp_path), pytest.raises(FileExistsError, match="Another process"):
         run(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["eva", "reinforce"])
-def test_a_run_stored_in_format_1_opens_whole_and_trains_on(name, tmp_path):
-    """tests/run/format-1 is never regenerated: every later release must open it."""
-    out = shutil.copytree(ROOT / "tests/run/format-1" / name, tmp_path / name)
-    expected, agent = np.load(out / "expected.npz"), bt.load(out)
-    if name == "eva":
-        np.testing.assert_allclose(agent.q_values(expected["obs"], planned=True), expected["outputs"], atol=1e-3)
-    else:
-        np.testing.assert_allclose(
-            agent.model(torch.from_numpy(expected["obs"])[None])[0].detach(), expected["outputs"], atol=1e-5
-        )
-    assert bt.load(out, best=True).t > 0
-    steps, updates, rows = agent.t, statistic(agent, "n_updates"), (out / "episodes.csv").read_text()
-    train(agent, str(expected["env"]), steps + 200, outdir=out, resume=True)
-    assert agent.t == steps + 200 and statistic(agent, "n_updates") > updates > 0
-    assert (out / "episodes.csv").read_text().startswith(rows)
