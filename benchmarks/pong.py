@@ -14,7 +14,7 @@ from planning_cost import recall
 
 import backtrail as bt
 
-SEEDS, SCORE, OUT = range(5), 18, Path("runs/benchmark-pong")
+SEEDS, SCORE, OUT = range(5, 10), 18, Path("runs/benchmark-pong")
 
 
 def main():

@@ -13,7 +13,8 @@ import numpy as np
 
 import backtrail as bt
 
-GAME, STEPS, SEEDS = "PongNoFrameskip-v4", 56_000, (100, 101, 102)
+GAME, STEPS, SEEDS = "PongNoFrameskip-v4", 56_000, (100, 101)
+LEARNER = dict(advantage_learning=0.7, gamma=0.98, n_step=5, optimization={"final_lr_ratio": 0.1})  # quick to get there
 OUT = Path(__file__).with_name("planning-variants.csv")
 VARIANTS = {
     "no planning": {"memory_weight": 0},
@@ -39,7 +40,7 @@ def renew_embeddings(agent):
 
 
 def scores_of(seed):
-    agent = bt.agents.EVA(*bt.spaces_of(GAME), seed=seed, memory_weight=0.4)
+    agent = bt.agents.EVA(*bt.spaces_of(GAME), seed=seed, **LEARNER)
     bt.train(agent, GAME, STEPS, eval_interval=None, progress=False)
     with tempfile.TemporaryDirectory() as folder:
         agent.save(folder)

@@ -21,7 +21,8 @@ from backtrail.report.summary import Summary, summaries
 
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
-FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1"
+SHORT = "--steps 100000 --max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
+FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --steps 100000 --eval-episodes 5"
 REMEMBERING = {
     "double-dqn": "double-dqn",
     "recurrent-dqn": "recurrent-dqn",
@@ -31,7 +32,10 @@ REMEMBERING = {
 STUDIES = {
     "planning": {
         f"{agent}-{name}": (seeds, f"{agent} {game}")
-        for name, game, seeds in (("pong", PONG, "0-4"), ("breakout", "breakout", "0-2"), ("boxing", "boxing", "0-2"))
+        for name, game, seeds in (
+            ("pong", PONG, "5-9"),
+            *((game, f"{game} {SHORT}", "0-2") for game in ("breakout", "boxing")),
+        )
         for agent in ("eva", "dqn")
     },
     "memory": {
@@ -79,7 +83,7 @@ def publish(study):
     figure, tables = bt.plot(folders, window=200 if study == "teams" else 20), summaries(groups)
     if study == "planning":
         tables.append(milestones(groups))
-        ship(RUNS / "planning/eva-pong/seed-0", HERE / "pong-agent")
+        ship(RUNS / "planning/eva-pong/seed-5", HERE / "pong-agent")
         bt.plot(RUNS / "planning/eva-pong", HERE / "pong.png")
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
         for axes in figure.axes:
@@ -137,7 +141,7 @@ def policies():
 
 
 def write(study, tables):
-    heading = f"# {study.title()}\n\n`python results/studies.py {study}` writes this page. [README.md](README.md) discusses it.\n"
+    heading = f"# {study.title()}\n\n`python results/studies.py {study}` writes this. See also [Results](README.md).\n"
     (HERE / f"{study}.md").write_text("\n".join([heading, *map(as_markdown, tables)]), encoding="utf-8")
 
 

@@ -98,7 +98,7 @@ class DQN(Agent):
         given |= implied_by(model, given)
         layers = q_preset(self.preset, self._family, given.get("recurrent") is True, given.get("double") is True)
         if isinstance(model, torch.nn.Module):
-            layers.append(dict(dueling=False, value_rescaling=False, advantage_learning=0))  # it gives plain Q-values
+            layers.append({"dueling": False, "value_rescaling": False})  # its outputs are plain action values
             if hasattr(model, "max_episode_steps"):  # it wants whole episodes, as an encoder-decoder does
                 layers.append(dict(sequence_length=model.max_episode_steps, burn_in=0, recurrence={"period": None}))
         preset, parts = layered(QSettings(), layers)

@@ -78,19 +78,17 @@ Layer = dict[str, Any]  # settings to lay over those so far; "model" and "explor
 _QUICK: dict[Family, Layer] = {
     "screen": dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 20_000),
-        gamma=0.98,
         lr=1.5e-3,
         dueling=True,
         prioritized=True,
-        advantage_learning=0.7,
-        n_step=5,
+        n_step=8,
         loss="squared",
         minibatch_size=64,
         update_interval=16,
         target_update_interval=1600,
         replay_start_size=2000,
         priorities=dict(normalize="mean"),
-        optimization=dict(final_lr_ratio=0.1, lr_decay_steps=200_000),
+        optimization=dict(final_lr_ratio=0.2, lr_decay_steps=200_000),
     ),
     "grid": dict(
         explorer=LinearDecayEpsilonGreedy(1.0, 0.02, 100_000),
