@@ -21,7 +21,7 @@ from backtrail.report.summary import Summary, summaries
 
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
-SHORT = "--steps 100000 --max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
+BRIEF = "--max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
 FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --steps 100000 --eval-episodes 5"
 REMEMBERING = {
     "double-dqn": "double-dqn",
@@ -34,7 +34,8 @@ STUDIES = {
         f"{agent}-{name}": (seeds, f"{agent} {game}")
         for name, game, seeds in (
             ("pong", PONG, "5-9"),
-            *((game, f"{game} {SHORT}", "0-2") for game in ("breakout", "boxing")),
+            ("breakout", f"breakout --steps 100000 {BRIEF}", "0-2"),
+            ("boxing", f"boxing --steps 60000 {BRIEF}", "0-2"),
         )
         for agent in ("eva", "dqn")
     },

@@ -155,7 +155,7 @@ def test_clipping_and_lost_lives_reach_replay_but_not_the_score():
     hook = type("Collect", (bt.Hook,), {"on_episode": lambda self, agent, episode: episodes.append(episode)})()
     train(agent, lambda: Lives(6), 6, n_envs=1, hooks=[hook])
     store = agent._replay.store
-    assert episodes == [(6, 30, 6)] and bt.evaluate(agent, lambda: Lives(6), 2).returns == [30, 30]
+    assert episodes == [bt.Episode(6, 30, 6, {})] and bt.evaluate(agent, lambda: Lives(6), 2).returns == [30, 30]
     assert store.reward[:6].tolist() == [1, 0] * 3 and store.terminal[:6].tolist() == [False, True] * 3
 
 

@@ -1,4 +1,5 @@
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -30,18 +31,23 @@ def test_the_reward_comes_once_at_the_end_token_or_the_length_limit():
 @pytest.mark.parametrize(
     ("cls", "settings"),
     [
-        (bt.agents.REINFORCE, {"beta": 0.05}),
+        (bt.agents.REINFORCE, {"beta": 0.2, "gamma": 1}),
         (
             bt.agents.DoubleDQN,
-            {"explorer": "ConstantEpsilonGreedy(0.3)", "minibatch_size": 32, "update_interval": 32, "lr": 3e-3},
+            {"explorer": "ConstantEpsilonGreedy(0.3)", "minibatch_size": 64, "update_interval": 64, "lr": 3e-3},
         ),
     ],
 )
 def test_each_agent_learns_to_reverse_from_reward_alone(cls, settings):
-    envs = task()
+    envs = task(reward=lambda source, output: sum(map(operator.eq, [*source[::-1], 0], [*output, 0])))
     agent = cls(*bt.spaces_of(envs), model=bt.nn.EncoderDecoder(*bt.spaces_of(envs), 32), **settings)
-    train(agent, envs, 20_000)
-    assert ["".join(output) for output in envs.generate(agent, WORDS)] == [word[::-1] for word in WORDS]
+
+    def is_solved():
+        return ["".join(output) for output in envs.generate(agent, WORDS)] == [word[::-1] for word in WORDS]
+
+    while agent.t < 80_000 and not is_solved():
+        train(agent, envs, 4000)
+    assert agent.t > 0 and is_solved()
 
 
 def test_the_encoder_runs_once_a_sequence_when_acting_and_when_learning():

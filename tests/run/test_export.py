@@ -22,7 +22,7 @@ def exported(agent, path):
     ("core", "space"), [("lstm", spaces.Box(0, 255, (4, 84, 84), np.uint8)), ("gru", spaces.Discrete(4, start=3))]
 )
 def test_a_recurrent_export_follows_the_agent_through_an_episode(core, space, tmp_path):
-    agent = bt.agents.EVA(space, spaces.Discrete(3), recurrent=True, core=core, hidden_size=8)
+    agent = bt.agents.EVA(space, spaces.Discrete(3), recurrent=True, core=core, hidden_size=8, precision="fp32")
     step = exported(agent, tmp_path)
     state = np.zeros((1, 16 if core == "lstm" else 8), np.float32)
     action, reward = np.zeros((1, 3), np.float32), np.zeros(1, np.float32)

@@ -54,7 +54,7 @@ def test_hooks_see_steps_episodes_and_evaluations_and_can_stop_the_run():
     events = []
     hooks = [Watch(), lambda envs, agent, t: events.append(t)]
     result = train(dqn(Counter), Counter, 100, n_envs=1, hooks=hooks, eval_interval=4)
-    assert events == [1, 2, (3, 3, 3), 3, 4, (4, 3)] and result.steps == 4
+    assert events == [1, 2, bt.Episode(3, 3, 3, {}), 3, 4, (4, 3)] and result.steps == 4
 
 
 def test_a_run_stops_at_its_target_score():
