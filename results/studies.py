@@ -1,4 +1,4 @@
-"""Regenerate a study: python results/studies.py planning|memory|teams|small|policies
+"""Regenerate a study: python results/studies.py pong|planning|memory|teams|small|policies
 
 Runs are trained in runs/studies, side by side. Stop at any time: the same command goes on. Their scores, the figure
 and the tables are then written to this folder. `policies` uses the agents of `planning`.
@@ -30,10 +30,11 @@ REMEMBERING = {
 }
 # For each arm, its seeds and the arguments of `backtrail train`.
 STUDIES = {
+    "pong": {"eva": ("0,5-9", f"eva {PONG}")},
     "planning": {
         f"{agent}-{name}": (seeds, f"{agent} {game}")
         for name, game, seeds in (
-            ("pong", PONG, "5-9"),
+            ("pong", f"{PONG} --steps 200000", "5-9"),
             ("breakout", f"breakout --steps 100000 {BRIEF}", "0-2"),
             ("boxing", f"boxing --steps 60000 {BRIEF}", "0-2"),
         )
@@ -82,10 +83,10 @@ def publish(study):
             shutil.copy(log, HERE / log.relative_to(RUNS))
     groups = grouped(read_runs(folders))
     figure, tables = bt.plot(folders, window=200 if study == "teams" else 20), summaries(groups)
+    if study == "pong":
+        ship(RUNS / "pong/eva/seed-0", HERE / "pong-agent")
     if study == "planning":
         tables.append(milestones(groups))
-        ship(RUNS / "planning/eva-pong/seed-5", HERE / "pong-agent")
-        bt.plot(RUNS / "planning/eva-pong", HERE / "pong.png")
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
         for axes in figure.axes:
             for name, (steps, scores) in PUBLISHED.items():
