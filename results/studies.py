@@ -22,7 +22,7 @@ from backtrail.report.summary import Summary, summaries
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
 BRIEF = "--max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
-FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --steps 100000 --eval-episodes 5"
+FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --steps 50000 --eval-episodes 5"
 REMEMBERING = {
     "double-dqn": "double-dqn",
     "recurrent-dqn": "recurrent-dqn",
@@ -30,12 +30,12 @@ REMEMBERING = {
 }
 # For each arm, its seeds and the arguments of `backtrail train`.
 STUDIES = {
-    "pong": {"eva": ("0,5-9", f"eva {PONG}")},
+    "pong": {"eva": ("0", f"eva {PONG}")},
     "planning": {
         f"{agent}-{name}": (seeds, f"{agent} {game}")
         for name, game, seeds in (
             ("pong", f"{PONG} --steps 200000", "5-9"),
-            ("breakout", f"breakout --steps 100000 {BRIEF}", "0-2"),
+            ("breakout", f"breakout --steps 60000 {BRIEF}", "0-2"),
             ("boxing", f"boxing --steps 60000 {BRIEF}", "0-2"),
         )
         for agent in ("eva", "dqn")
@@ -52,9 +52,8 @@ STUDIES = {
     "small": {
         "double-dqn-cartpole": ("0-4", "double-dqn CartPole-v1 --eval-episodes 20"),
         "reinforce-cartpole": ("0-4", "reinforce CartPole-v1 --eval-episodes 20"),
-        "reinforce-pendulum": ("0-2", "reinforce Pendulum-v1 --eval-episodes 20"),
         **{
-            f"double-dqn-{env[:-3].lower()}": ("0-2", f"double-dqn {env} --eval-episodes 500 --eval-interval 100000")
+            f"double-dqn-{env[:-3].lower()}": ("0", f"double-dqn {env} --eval-episodes 500 --eval-interval 100000")
             for env in ("Taxi-v4", "FrozenLake-v1", "Blackjack-v1")
         },
     },
@@ -130,7 +129,7 @@ def policies():
         if not (saved := run / "sticky.json").exists():
             agent = bt.load(run)
             saved.write_text(
-                json.dumps([bt.evaluate(agent, "ALE/Pong-v5", 8, policy).mean for policy in ("greedy", "stochastic")])
+                json.dumps([bt.evaluate(agent, "ALE/Pong-v5", 4, policy).mean for policy in ("greedy", "stochastic")])
             )
         (own,) = read_runs(run)
         scores = [*(values[-1] for _, values in own.evaluations.values()), *json.loads(saved.read_text())]
@@ -138,7 +137,7 @@ def policies():
     header = ["Agent", "Seed", "Greedy", "Stochastic", "Greedy, sticky", "Stochastic, sticky"]
     write(
         "policies",
-        [Summary("Pong with and without sticky actions", "Means of 10 games, and of 8 sticky ones.", header, rows)],
+        [Summary("Pong with and without sticky actions", "Means of 10 games, and of 4 sticky ones.", header, rows)],
     )
 
 
