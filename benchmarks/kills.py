@@ -22,12 +22,11 @@ from backtrail.cli import main as backtrail
 
 COMMON = "--n-envs 4 --eval-interval 1000 --eval-episodes 2 --hidden-size 32 --no-progress --resume"
 Q = "--replay-capacity 1000 --replay-start-size 100 --minibatch-size 16"
-R = "--sequence-length 8 --steps 2000"
-RUNS = {
-    "dqn": f"dqn CartPole-v1 {COMMON} {Q} --steps 5000",
-    "recurrent prioritized eva": f"eva CartPole-v1 {COMMON} {Q} --recurrent --prioritized {R}",
-    "reinforce": f"reinforce CartPole-v1 {COMMON} --steps 8000",
-    "qmix": f"qmix mpe2/simple_spread_v4 {COMMON} {Q} --steps 1600",
+RUNS = {  # the arguments, and the steps
+    "dqn": (f"dqn CartPole-v1 {COMMON} {Q}", 5000),
+    "recurrent prioritized eva": (f"eva CartPole-v1 {COMMON} {Q} --recurrent --prioritized --sequence-length 8", 2000),
+    "reinforce": (f"reinforce CartPole-v1 {COMMON}", 8000),
+    "qmix": (f"qmix mpe2/simple_spread_v4 {COMMON} {Q}", 1600),
 }
 
 
@@ -76,11 +75,12 @@ def survives(arguments, kills, folder, rng):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=68)
-    total, all_same = parser.parse_args().kills, True
+    parser.add_argument("--length", type=float, default=1, help="scales the steps of every run")
+    args, all_same = parser.parse_args(), True
     torch.set_num_threads(1)
     bt.train, bt.plot, bt.agents.DQN(*bt.spaces_of("CartPole-v1"))  # import everything before the first fork
-    for index, (name, arguments) in enumerate(RUNS.items()):
-        kills = len(range(index, total, len(RUNS)))
+    for index, (name, (command, steps)) in enumerate(RUNS.items()):
+        arguments, kills = f"{command} --steps {steps * args.length:.0f}", len(range(index, args.kills, len(RUNS)))
         with tempfile.TemporaryDirectory() as folder:
             same, during_save = survives(arguments, kills, Path(folder), random.Random(index))
         print(

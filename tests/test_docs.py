@@ -93,4 +93,4 @@ def test_every_example_is_run():
 
 
 def test_runs_survive_being_killed():
-    assert python("benchmarks/kills.py", "--kills=8").count("2 kills") == 4
+    assert python("benchmarks/kills.py", "--kills=8", "--length=0.4").count("2 kills") == 4

@@ -41,7 +41,7 @@ def parse(cells: Sequence[str], mark: str | None, whole: bool) -> np.ndarray:
         mark = ","
     if mark == "." or not (whole or mark == ",") or "." not in "".join(cells):
         try:
-            return np.array(cells, np.float64)
+            return np.array([cell.replace(",", ".") for cell in cells] if mark == "," else cells, np.float64)
         except ValueError:
             pass
     values = np.full(len(cells), np.nan)

@@ -71,7 +71,9 @@ class Table:
         for key in (key for key in (*keys, *text) if self.keys.count(key) > 1):
             raise self.error(f"is ambiguous: it has two columns called {key}", "Rename one.")
         places = [self.keys.index(key) for key in (*keys, *text)]
-        line_numbers, *columns = list(zip(*self._rows(places))) or [()] * (len(places) + 1)
+        lines = self._lines[self._start + 1 : len(self._lines) - self._is_cut_short(places)]
+        by_column = self._plain_columns(lines, places) or list(zip(*self._rows(lines, places)))
+        line_numbers, *columns = by_column or [()] * (len(places) + 1)
         sample = [cell for column in columns[: len(keys)] for cell in column[:: len(column) // 5000 + 1]]
         mark = numbers.decimal_mark(sample) or numbers.decimal_mark(self._sample())
         if mark is None and self._separator == ";" and any("," in cell for cell in sample):
@@ -91,10 +93,21 @@ class Table:
         rows = (_split(line, self._separator) for line in self._lines[self._start + 1 : self._start + 50])
         return [cell for row in rows if len(row) == len(self.keys) for cell in row if cell.count(".") < 2]
 
-    def _rows(self, places: list[int]) -> Iterator[tuple]:
+    def _plain_columns(self, lines: list[str], places: list[int]) -> list[Any] | None:
+        """What `_rows` gives, by column and far sooner, if every line is a whole row that is keyed by a count."""
+        width, separator = len(self.keys), self._separator
+        if separator == " " or set(map(str.count, lines, itertools.repeat(separator))) != {width - 1}:
+            return None
+        if '"' in (body := separator.join(lines)):
+            return None
+        cells = body.split(separator)
+        columns = [cells[place::width] for place in places]
+        first = self._start + 2
+        return [range(first, first + len(lines)), *columns] if all(map(str.isdigit, columns[0])) else None
+
+    def _rows(self, lines: list[str], places: list[int]) -> Iterator[tuple]:
         """Each row's line number, and its cells at `places`."""
         width, first, needed = len(self.keys), places[0], max(places) + 1
-        lines = self._lines[self._start + 1 : len(self._lines) - self._is_cut_short(places)]
         reader, stray, started = _reader(lines, self._separator), None, False
         try:
             for row in reader:

@@ -1,8 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from backtrail.report.runs import read_runs
+from backtrail.report.table import Table
 
 POINTS = [(1000, -1.5), (2500, 0.125), (130000, 1234.5)]
 CLEAN = "steps,return,length\n1000,-1.5,20\n2500,0.125,31\n130000,1234.5,7\n"
@@ -48,6 +52,27 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(form, tmp_path):
     assert read(tmp_path, FORMS[form]) == [POINTS]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(["1", "25", " 3", "-0.5", "7,25", "", "None", "x"]), min_size=3, max_size=3)),
+    st.sampled_from(";\t|"),
+)
+def test_plain_tables_read_the_same_in_bulk_as_row_by_row(cells, separator):
+    lines = [["steps", "a", "b"], *([str(number), *row[1:]] if row[0] else row for number, row in enumerate(cells))]
+
+    def outcome(cls):
+        table = cls(Path("log.csv"), "".join(separator.join(line) + "\n" for line in lines), lambda keys: "a" in keys)
+        try:
+            return {key: str(column.tolist()) for key, column in table.read(["steps", "b"], text=("a",)).items()}
+        except ValueError as error:
+            return str(error)
+
+    class RowByRow(Table):
+        def _plain_columns(self, lines, places):
+            return None
+
+    assert outcome(Table) == outcome(RowByRow)
 
 
 def test_a_last_number_with_fewer_digits_than_all_before_it_is_half_written(tmp_path):
