@@ -22,7 +22,7 @@ from backtrail.report.summary import Summary, summaries
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
 BRIEF = "--max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
-FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --steps 50000 --eval-episodes 5"
+FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --eval-episodes 5"
 REMEMBERING = {
     "double-dqn": "double-dqn",
     "recurrent-dqn": "recurrent-dqn",
@@ -35,8 +35,8 @@ STUDIES = {
         f"{agent}-{name}": (seeds, f"{agent} {game}")
         for name, game, seeds in (
             ("pong", f"{PONG} --steps 200000", "5-9"),
-            ("breakout", f"breakout --steps 60000 {BRIEF}", "0-2"),
-            ("boxing", f"boxing --steps 60000 {BRIEF}", "0-2"),
+            ("breakout", f"breakout --steps 200000 {BRIEF}", "0-2"),
+            ("boxing", f"boxing --steps 200000 {BRIEF}", "0-2"),
         )
         for agent in ("eva", "dqn")
     },
