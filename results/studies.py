@@ -81,7 +81,8 @@ def publish(study):
             (HERE / log.relative_to(RUNS)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(log, HERE / log.relative_to(RUNS))
     groups = grouped(read_runs(folders))
-    figure, tables = bt.plot(folders, window=200 if study == "teams" else 20), summaries(groups)
+    drawn = folders[:2] if study == "small" else folders  # a mean of 20 games of chance is only noise
+    figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
     if study == "pong":
         ship(RUNS / "pong/eva/seed-0", HERE / "pong-agent")
     if study == "planning":

@@ -147,7 +147,7 @@ def _legend(axes: Axes, panel: dict[str, list[Run]], styles: dict[str, Any]) -> 
     for policy, marker in MARKERS.items():
         if any(len(run.evaluated_at) and policy in run.evaluations for runs in panel.values() for run in runs):
             entries[f"{policy} evaluation"] = Line2D([], [], linestyle="", color="0.3", **marker)
-    legend = axes.legend(entries.values(), ["label"] * len(entries), frameon=False, fontsize=8.5)
+    legend = axes.legend(entries.values(), ["label"] * len(entries), edgecolor="none", framealpha=0.85, fontsize=8.5)
     for text, label in zip(legend.get_texts(), entries):  # set afterwards, or matplotlib would read _ and $ in them
         text.set(text=label, parse_math=False)
 
