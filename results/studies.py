@@ -89,13 +89,19 @@ def publish(study):
         tables.append(milestones(groups))
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
         for axes in figure.axes:
-            for name, (steps, scores) in PUBLISHED.items():
-                axes.plot(steps, scores[axes.get_title()], "x", color="0.3")
-                axes.annotate(
-                    name, (steps, scores[axes.get_title()]), (-5, 3), textcoords="offset points", fontsize=8, ha="right"
-                )
+            mark_published(axes)
     figure.savefig(HERE / f"{study}.png")
     write(study, tables if study == "planning" else tables[:1])
+
+
+def mark_published(axes):
+    for name, (steps, scores) in PUBLISHED.items():
+        at, left = (steps, scores[axes.get_title()]), name != "SPR"  # two marks nearly coincide on Breakout
+        axes.plot(*at, "x", color="0.3")
+        axes.annotate(
+            name, at, (-5 if left else 5, -3), textcoords="offset points", fontsize=8, ha="right" if left else "left"
+        )
+    axes.set_xlim(0, 260_000)
 
 
 def ship(run, folder):
