@@ -66,6 +66,7 @@ PUBLISHED = {
     "SPR": (100_000, {"Pong": -5.4, "Breakout": 19.6, "Boxing": 35.7}),
 }
 MILESTONES = {"Pong": (-10, 0, 10), "Breakout": (4, 6)}
+NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
 LARGEST_LOG = 60_000  # bytes; longer logs are left out of this folder
 
 
@@ -81,7 +82,7 @@ def publish(study):
             (HERE / log.relative_to(RUNS)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(log, HERE / log.relative_to(RUNS))
     groups = grouped(read_runs(folders))
-    drawn = folders[:2] if study == "small" else folders  # a mean of 20 games of chance is only noise
+    drawn = [folder for folder in folders if not folder.name.endswith(NOT_DRAWN)]
     figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
     if study == "pong":
         ship(RUNS / "pong/eva/seed-0", HERE / "pong-agent")
@@ -101,7 +102,7 @@ def mark_published(axes):
         axes.annotate(
             name, at, (-5 if left else 5, -3), textcoords="offset points", fontsize=8, ha="right" if left else "left"
         )
-    axes.set_xlim(0, 260_000)
+    axes.set_xlim(0, max(steps for steps, _ in PUBLISHED.values()) + 10_000)
 
 
 def ship(run, folder):
