@@ -1,22 +1,13 @@
-"""Settings of a training run and of its environments."""
+"""Settings of a training run and of an evaluation."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from backtrail.settings.common import Family
+from backtrail.settings.env import EnvSettings as EnvSettings
 from backtrail.settings.fields import Settings, setting
 
 EPISODE_CAP = 27_000  # 30 minutes of an Atari game
-
-
-@dataclass(frozen=True, kw_only=True)
-class EnvSettings(Settings):
-    sticky: float | None = setting(None, "Atari: the chance that a frame repeats the last action.", low=0, high=1)
-    flicker: float = setting(0.0, "The chance that a frame is blank.", low=0, high=1)
-    frame_stack: int | None = setting(
-        None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1
-    )
-    subprocess: bool = setting(False, "Run each Gymnasium environment in a process of its own.")
 
 
 @dataclass(frozen=True, kw_only=True)
