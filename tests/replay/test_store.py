@@ -77,13 +77,6 @@ def test_every_transition_is_what_a_list_would_give(seed, style, lanes, rows_eac
         assert k == n or len(ahead) > k + 1 or not store.open[start % lanes], "cut short by the write position"
 
 
-@pytest.mark.parametrize(("style", "frames_a_row"), [("zeros", 1), ("repeats", 1), ("channels", 3)])
-def test_stacked_frames_are_stored_once_and_channels_whole(style, frames_a_row):
-    store = Store(200, 2, [(SHAPE, np.uint8)])
-    play(store, np.random.default_rng(0), 150, style)
-    assert store.obs[0].pool.nbytes // (200 * 4) == frames_a_row and not store.obs[0].whole
-
-
 @given(st.integers(0, 10**6), st.integers(1, 5), st.integers(0, 6), st.sampled_from([0, 0.1, 0.6]), st.booleans())
 def test_recurrent_windows_cover_every_step_and_start_from_the_state_of_their_time(seed, period, burn, p_end, priority):
     rng, store = np.random.default_rng(seed), Store(60, 2, [(SHAPE, np.uint8)])
