@@ -71,18 +71,20 @@ class PolicyLearner:
 
     def backward(self, episodes: Episodes, group: Group) -> tuple[float, float]:
         """Leave the gradient of the loss, a mean over episodes of sums over steps. Returns it, and the entropy."""
-        advantage, target = self._advantages(episodes, group)
+        advantages, value_targets = self._advantages(episodes, group)
         rows, valid, device = episodes.rows, episodes.valid, self.device
         count, state, length = valid.shape[1], upload(episodes.state, device), self.settings.backprop_steps
         if not self.network.state_size:  # time does not matter, so padding need not be computed
-            rows, advantage, target, valid = (x[valid][:, None] for x in (rows, advantage, target, valid))
+            rows, advantages, value_targets, valid = (
+                x[valid][:, None] for x in (rows, advantages, value_targets, valid)
+            )
             state, length = state[:1], ROWS_AT_ONCE * (1 if episodes.obs[0].ndim == 4 else 32)
         self.network.set_training(True)
         totals = torch.zeros(2, device=device)
         for start in range(0, len(rows), length):
             at = rows[start : start + length]
-            weight, gain, goal = (
-                upload(x[start : start + length].astype(np.float32), device) for x in (valid, advantage, target)
+            loss_weight, advantage, value_target = (
+                upload(x[start : start + length].astype(np.float32), device) for x in (valid, advantages, value_targets)
             )
             previous = upload(episodes.previous_action[at], device), upload(episodes.previous_reward[at], device)
             obs = tuple(upload(x[at], device) for x in episodes.obs)
@@ -92,14 +94,13 @@ class PolicyLearner:
                 log_p, entropy = categorical(output, action, upload(episodes.legal[at], device))
             else:
                 log_p, entropy = gaussian(output, self.extras.log_std, action)
-            losses = -log_p * gain - self.settings.beta * entropy
+            losses = -log_p * advantage - self.settings.beta * entropy
             if self.extras.head is not None:
-                losses = (
-                    losses + self.settings.baseline_weight * 0.5 * (self.extras.head(embedding)[..., 0] - goal) ** 2
-                )
-            loss = (losses * weight).sum() / count
+                value_error = self.extras.head(embedding)[..., 0] - value_target
+                losses = losses + self.settings.baseline_weight * 0.5 * value_error**2
+            loss = (losses * loss_weight).sum() / count
             loss.backward()
-            totals += torch.stack([loss, (entropy * weight).sum() / valid.sum()]).detach()
+            totals += torch.stack([loss, (entropy * loss_weight).sum() / valid.sum()]).detach()
         total_loss, mean_entropy = totals.tolist()
         return total_loss, mean_entropy
 
@@ -122,6 +123,6 @@ class PolicyLearner:
         advantage = returns - baseline
         if settings.normalize_advantages and everywhere.sum() > 1:
             advantage = (advantage - advantage[everywhere].mean()) / (advantage[everywhere].std() + 1e-8)
-        target = self.extras.normalise(to_go, everywhere)
+        value_target = self.extras.normalise(to_go, everywhere)
         mine = np.s_[: len(rows), group.rank * rows.shape[1] : (group.rank + 1) * rows.shape[1]]
-        return advantage[mine] * valid, target[mine] * valid
+        return advantage[mine] * valid, value_target[mine] * valid
