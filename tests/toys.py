@@ -184,3 +184,25 @@ def cartpole():
 
 def two_layers():
     return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+
+
+class Catcher(gymnasium.Env):
+    """A dot crosses a patterned screen. Naming its half pays 7, and missing costs 3 and one of three lives."""
+
+    observation_space, action_space = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(2)
+
+    def show(self):
+        self.side = int(self.np_random.integers(2))
+        screen = np.tile(np.arange(84, dtype=np.uint8), (84, 1))
+        screen[6 * self.count : 6 * self.count + 6, 20 + 40 * self.side : 26 + 40 * self.side] = 255
+        return screen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.lives = 0, 3
+        return self.show(), {"lives": 3}
+
+    def step(self, action):
+        caught = action == self.side
+        self.count, self.lives = self.count + 1, self.lives - (not caught)
+        return self.show(), 7.0 if caught else -3.0, self.lives == 0, self.count == 8, {"lives": self.lives}

@@ -1,14 +1,141 @@
-"""tests/run/format-1 is never regenerated: every later release must open it."""
+"""tests/run/format-1 is never regenerated: every later release must open it. Only public names are used here."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import backtrail as bt
-from tests.toys import ROOT, statistic, train, weights
+from backtrail.cli import main
+from tests.toys import ROOT, statistic, train, two_layers, weights
 
 STORED = ROOT / "tests/run/format-1"
+RECIPES = json.loads((STORED / "recipes.json").read_text())
+OWN_MODEL = ["--model", "tests.toys:two_layers"]
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as falling back on fresh episodes
+
+
+class StoredRun:
+    """A copy of a stored run, with how it was made and what the released code made of it."""
+
+    def __init__(self, name, folder):
+        self.out, self.recipe = shutil.copytree(STORED / name, folder / name), RECIPES[name]
+        self.env, self.env_options = self.recipe["env"], self.recipe.get("env_options", {})
+        self.expected = json.loads((STORED / "expected" / f"{name}.json").read_text())
+        self.weights = dict(np.load(STORED / "expected" / f"{name}.npz"))
+        self.model_flag = OWN_MODEL if self.recipe.get("own_model") else []
+
+    def own_parts(self):
+        return {"model": two_layers()} if self.model_flag else {}
+
+    def load(self, path=None, **overrides):
+        """The precision is the machine's unless given, and the runs were made in fp32."""
+        return bt.load(path or self.out, precision="fp32", **self.own_parts(), **overrides)
+
+    def new_agent(self, **settings):
+        """What the script that began the run makes when it is run again."""
+        cls, both = getattr(bt.agents, self.recipe["agent"]), bt.spaces_of(self.env, **self.env_options)
+        return cls(*both, **self.recipe["settings"], **self.own_parts(), **settings)
+
+    def resume(self, agent):
+        bt.train(agent, self.env, self.recipe["steps"], outdir=self.out, resume=True, progress=False)
+        return agent
+
+    def sampled_weights(self, agent):
+        values = weights(agent).numpy()
+        return values[np.linspace(0, len(values) - 1, len(self.weights["stored"])).astype(int)]
+
+    def require_as_stored(self, agent):
+        assert {"t": agent.t, "updates": statistic(agent, "n_updates")} == self.expected["stored"]
+        assert np.array_equal(self.sampled_weights(agent), self.weights["stored"])
+        played = bt.evaluate(agent, self.env, 2, max_episode_steps=30, **self.env_options)
+        assert played.returns == pytest.approx(self.expected["returns"], rel=1e-4)
+        assert played.lengths == self.expected["lengths"]
+
+    def require_as_the_release_resumed_it(self, agent):
+        assert {"t": agent.t, "updates": statistic(agent, "n_updates")} == self.expected["resumed"]
+        # Another CPU's rounding is far below a thousandth of the way that the weights went after resuming.
+        way = np.linalg.norm(self.weights["resumed"] - self.weights["stored"])
+        assert np.linalg.norm(self.sampled_weights(agent) - self.weights["resumed"]) < 1e-3 * way
+        logged, expected = (
+            [line.split(",") for line in text.splitlines()]
+            for text in ((self.out / "episodes.csv").read_text(), self.expected["episodes"])
+        )
+        assert logged[0] == expected[0]
+        assert np.array(logged[1:], float) == pytest.approx(np.array(expected[1:], float), rel=1e-3, abs=1e-3)
+
+
+@pytest.fixture(params=RECIPES)
+def run(request, tmp_path):
+    return StoredRun(request.param, tmp_path)
+
+
+def test_a_loaded_run_plays_and_trains_on_as_in_the_release(run):
+    run.require_as_stored(agent := run.load())
+    run.require_as_the_release_resumed_it(run.resume(agent))
+
+
+def test_the_script_that_began_a_run_resumes_it_as_in_the_release(run):
+    run.require_as_the_release_resumed_it(run.resume(run.new_agent()))
+
+
+def test_the_command_line_evaluates_and_resumes_a_run_as_in_the_release(run, capsys):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in run.env_options.items()]
+    named = ["--env", run.env, *options] if ":" in run.env else []  # a file may not choose the code that runs
+    if run.recipe["settings"].get("precision") is None:  # else bf16, where it is native, may play otherwise
+        main(["evaluate", str(run.out), "--episodes=2", "--max-episode-steps=30", "--json", *named, *run.model_flag])
+        played = json.loads(capsys.readouterr().out)["greedy"]
+        assert played["returns"] == pytest.approx(run.expected["returns"], rel=1e-4)
+    command = json.loads((run.out / "config.json").read_text())["agent"]
+    flags = [f"--out={run.out}", f"--steps={run.recipe['steps']}", "--resume", "--precision=fp32", "--no-progress"]
+    main(["train", command, run.env, *flags, *run.model_flag])
+    run.require_as_the_release_resumed_it(run.load())
+
+
+def test_the_command_line_plots_every_stored_run(tmp_path):
+    names = [name for name in RECIPES if name != "breakout-interrupted"]  # it has yet to finish a game
+    main(["plot", *(str(STORED / name) for name in names), f"--out={tmp_path}/c.svg", f"--csv={tmp_path}/c.csv"])
+    episodes = sum(len((STORED / name / "episodes.csv").read_text().splitlines()) - 1 for name in names)
+    assert len((tmp_path / "c.csv").read_text().splitlines()) - 1 == episodes and (tmp_path / "c.svg").exists()
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.get("also_saved")])
+def test_a_saved_agent_opens_whole(name, tmp_path):
+    run = StoredRun(name, tmp_path)
+    run.require_as_stored(agent := run.load(STORED / "saved" / name))
+    assert agent.settings == run.load().settings
+    steps = agent.t
+    train(agent, run.env, 60, n_envs=2)
+    assert agent.t == steps + 60 and statistic(agent, "n_updates") > run.expected["stored"]["updates"]
+
+
+def leaves(settings, prefix=""):
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def test_a_retuned_preset_does_not_leak_into_an_old_run(tmp_path):
+    """This run began under a preset that has since changed in its rate, its schedule, its network and its explorer."""
+    run = StoredRun("dqn-other-preset", tmp_path)
+    began, agent = json.loads((run.out / "config.json").read_text()), run.new_agent()
+    assert (agent.lr, agent.gamma, agent.n_step, agent.dueling) != (4e-3, 0.9, 2, False)
+    run.resume(agent)
+    assert (agent.lr, agent.gamma, agent.n_step, agent.dueling) == (4e-3, 0.9, 2, False)
+    for path in ("config.json", "final/agent.json"):
+        ended = json.loads((run.out / path).read_text())
+        assert dict(leaves(began["settings"])).items() <= dict(leaves(ended["settings"])).items()
+        assert ended["explorer"] == began["explorer"]
+
+
+@pytest.mark.xfail(raises=bt.BacktrailError, reason="a group that is given is compared whole, not leaf by leaf")
+def test_giving_one_setting_of_a_group_lets_no_retuned_one_in_beside_it(tmp_path):
+    run = StoredRun("dqn-other-preset", tmp_path)
+    run.require_as_the_release_resumed_it(run.resume(run.new_agent(optimization={"max_grad_norm": 10})))
 
 
 @pytest.mark.parametrize("name", ["eva", "reinforce", "qmix", "maddpg"])
