@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from backtrail.run.training import TrainingResult, train
     from backtrail.run.video import watch
     from backtrail.settings import Optimization, Planning, Priorities, Recurrence
+    from backtrail.study.running import StudyResult, run_study
 
 # Each name is imported when it is first used, so that `backtrail --help` need not wait for torch.
 _PACKAGES = ("agents", "explorers", "nn", "replay")
@@ -35,6 +36,7 @@ _NAMES = {
     "run.loading": ("load",),
     "run.training": ("TrainingResult", "train"),
     "settings": ("Optimization", "Planning", "Priorities", "Recurrence"),
+    "study.running": ("StudyResult", "run_study"),
 }
 __all__ = [
     "BacktrailError",
@@ -46,6 +48,7 @@ __all__ = [
     "Priorities",
     "Recurrence",
     "StopTraining",
+    "StudyResult",
     "TokenEnvs",
     "TrainingResult",
     "Vocabulary",
@@ -58,6 +61,7 @@ __all__ = [
     "nn",
     "plot",
     "replay",
+    "run_study",
     "spaces_of",
     "train",
     "watch",

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from backtrail.base.errors import StorageError, UsageError
 
 FORMAT = 1  # of run folders and saved agents; docs/run-folder.md defines it
+TUNING = "tuning"  # the folder of a study that holds its trials
 
 
 @contextlib.contextmanager
@@ -87,8 +88,8 @@ def write_json(path: Path, data: Any) -> None:
         file.write(json.dumps(data, indent=2).encode() + b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file of ours, which must have a `format` that this release knows."""
+def read_json(path: Path, needs: Iterable[str] = ()) -> dict[str, Any]:
+    """A JSON file of ours, which must have a `format` that this release knows, and the keys that it `needs`."""
     try:
         data = json.loads(path.read_bytes())
         newer = data["format"] > FORMAT
@@ -96,4 +97,6 @@ def read_json(path: Path) -> dict[str, Any]:
         raise StorageError(f"{path} is damaged, or not Backtrail's ({error!r}). Restore it from a copy.") from error
     if newer:
         raise UsageError(f"{path} has format {data['format']}, newer than this release's {FORMAT}. Upgrade Backtrail.")
+    if missing := [key for key in needs if key not in data]:
+        raise StorageError(f"{path} is damaged or was edited: it has no {missing[0]!r}. Restore it from a copy.")
     return data

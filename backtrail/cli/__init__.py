@@ -12,12 +12,14 @@ from backtrail.cli.evaluate import evaluate
 from backtrail.cli.export import export
 from backtrail.cli.plot import plot
 from backtrail.cli.report import report
+from backtrail.cli.study import study
 from backtrail.cli.train import train
 from backtrail.cli.watch import watch
 
 
 @click.group(
-    commands=[train, evaluate, plot, report, watch, export], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[train, study, evaluate, plot, report, watch, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(backtrail.__version__, prog_name="backtrail")
 def command() -> None:

@@ -1,7 +1,6 @@
 """backtrail train --seeds: one process for each seed, as many at a time as there are cores."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -10,18 +9,11 @@ from pathlib import Path
 
 import click
 
-from backtrail.base.errors import BacktrailError, UsageError
+from backtrail.base.errors import BacktrailError
 from backtrail.base.machine import usable_cores
+from backtrail.study.seeds import parse_seeds
 
-
-def parse_seeds(text: str) -> list[int]:
-    seeds: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
-        if match is None or int(match[1]) > int(match[2] or match[1]):
-            raise UsageError(f"--seeds takes a range or a list, such as 0-4 or 0,3,7, not {text!r}.")
-        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return list(dict.fromkeys(seeds))
+__all__ = ["parse_seeds", "run_seeds"]
 
 
 def run_seeds(seeds: list[int], home: Path, arguments: list[str]) -> None:

@@ -11,7 +11,7 @@ from backtrail.base.errors import UsageError
 from backtrail.base.files import atomic_file
 from backtrail.report.curves import draw
 from backtrail.report.groups import Groups, grouped
-from backtrail.report.runs import Paths, read_runs
+from backtrail.report.runs import Paths, Run, read_runs
 from backtrail.report.summary import Summary, summaries
 from backtrail.report.text import for_markdown
 
@@ -26,6 +26,10 @@ th, td { text-align: left; padding: .3em 1.4em .3em 0; border-bottom: 1px solid 
 </style></head><body><h1>Backtrail report</h1>"""
 
 
+class NothingToReport(UsageError):
+    """Runs that have no score yet."""
+
+
 def write_report(
     paths: Paths, out: str | os.PathLike = "report.html", *, group_by: str | Sequence[str] | None = None
 ) -> str:
@@ -35,12 +39,23 @@ def write_report(
     """
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is a web page, so end {out} in .html.")
-    groups = grouped(read_runs(paths), group_by)
+    return write_page(read_runs(paths), Path(out), group_by)
+
+
+def write_page(
+    runs: list[Run],
+    out: Path,
+    group_by: str | Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+    more: Sequence[Summary] = (),
+) -> str:
+    groups = grouped(runs, group_by)
     tables = summaries(groups)
     if not tables:
-        raise UsageError("These runs have no finished episode or evaluation yet, so there is nothing to report.")
+        raise NothingToReport("These runs have no finished episode or evaluation yet, so there is nothing to report.")
+    tables += [table for table in more if table.rows]
     markdown = "\n".join(map(as_markdown, tables))
-    for path, text in ((Path(out), "\n".join(_html(groups, tables))), (Path(out).with_suffix(".md"), markdown)):
+    for path, text in ((Path(out), "\n".join(_html(groups, tables, notes))), (Path(out).with_suffix(".md"), markdown)):
         with atomic_file(path) as file:
             file.write(text.encode())
     return markdown
@@ -51,10 +66,11 @@ def as_markdown(table: Summary) -> str:
     return "\n".join([f"## {table.title}\n", rows[0], "|---" * len(table.header) + "|", *rows[1:], f"\n{table.note}\n"])
 
 
-def _html(groups: Groups, tables: list[Summary]) -> Iterator[str]:
+def _html(groups: Groups, tables: list[Summary], notes: Sequence[str]) -> Iterator[str]:
     picture = io.BytesIO()
     draw(groups, "steps", "return", "mean", None).savefig(picture, format="svg")
     yield _HEAD
+    yield from (f"<p><strong>{escape(note)}</strong></p>" for note in notes)
     yield f'<img alt="Learning curves" src="data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}">'
     for table in tables:
         yield f"<h2>{table.title}</h2><div><table>"

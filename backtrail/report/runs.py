@@ -151,7 +151,7 @@ def _read_ours(folder: Path, x: str, y: str, frame_skip: int | None) -> Run:
     curve = Curve(np.zeros(0), np.zeros(0), "steps", False) if only_scores else points(holder(y), y)
     if not len(curve.x) and "greedy" in evaluations:
         curve = Curve(*evaluations["greedy"], "steps", False)
-    label = config.get("agent", _folder_label(folder))
+    label = config.get("run", {}).get("label") or config.get("agent", _folder_label(folder))
     steps = read_curves(scores, y="mean")[0].x.tolist() if evaluations else []
     return Run(str(folder), label, _env_name(config.get("env")), *curve[:2], curve.episodes, config, evaluations, steps)
 

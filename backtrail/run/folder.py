@@ -1,14 +1,17 @@
 """A run folder: claiming it, and writing what it holds."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from backtrail.base.errors import RunExistsError, UsageError
+from backtrail.base.errors import BacktrailError, RunExistsError, UsageError
 from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
+from backtrail.report.foreign import read_curves
 
 CONTENTS = ("config.json", "scores.txt", "episodes.csv", "statistics.csv", "curve.png", "best", "final", "checkpoint")
 
@@ -62,3 +65,26 @@ def is_complete(outdir: Path, t: int) -> bool:
 
 def has_final(outdir: Path) -> bool:
     return surviving_folder(outdir / "final").exists()
+
+
+def is_finished(outdir: Path, steps: int) -> bool:
+    """Whether the run has ended, at `steps` or at its target score. Where a file is damaged, training says how."""
+    try:
+        run, t = read_json(outdir / "config.json")["run"], read_json(outdir / "final" / "agent.json")["t"]
+        if t >= steps or run["target_score"] is None:
+            return t >= steps
+        scores = read_curves(outdir / "scores.txt", y="mean")[0]
+        return bool(scores.x[-1] == t and scores.y[-1] >= run["target_score"])
+    except (BacktrailError, LookupError, TypeError):
+        return False
+
+
+def steps_logged(outdir: Path) -> int:
+    """About how far a run has come, from the end of its statistics.csv. It may be under way."""
+    try:
+        with open(outdir / "statistics.csv", "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+            counts = re.findall(rb"\n(\d+),", file.read())
+    except OSError:
+        return 0
+    return int(counts[-1]) if counts else 0

@@ -32,6 +32,7 @@ class RunSettings(Settings):
     )
     threads: int | Literal["auto"] = setting("auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1)
     tensorboard: bool = setting(False, "Also log to TensorBoard, in the run folder.")
+    label: str | None = setting(None, "What plots and reports call this run. None: its agent's name.")
 
 
 def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:

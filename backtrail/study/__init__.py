@@ -1,0 +1,1 @@
+"""Studies: a grid of agents, settings, environments and seeds from one file."""

@@ -1,0 +1,122 @@
+"""Which folder holds which arm. An arm is known by its settings, so editing the file moves no run."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from backtrail.base.errors import BacktrailError, UsageError
+from backtrail.base.files import FORMAT, TUNING, read_json, write_json, writing
+from backtrail.run.recipe import Recipe
+from backtrail.study.file import Arm
+
+RECORD = "arm.json"
+# These leave what is learned and scored as it is. Greater `steps` extend a run.
+_FREE = {"steps", "label", "checkpoint_interval", "threads", "tensorboard", "subprocess", "snapshot_interval", "device"}
+_CONFIG_PARTS = {"given", "versions", "provenance", "format"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """An arm's arm.json: the settings that the study gave, and all that they came to."""
+
+    given: dict[str, Any]
+    resolved: dict[str, Any]
+    steps: int
+
+    def continues(self, old: "Record") -> bool:
+        alike = _without(self.given, _FREE) == _without(old.given, _FREE)
+        return (alike or self.resolved == old.resolved) and self.steps >= old.steps
+
+
+def study_lock(out: Path) -> filelock.FileLock:
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(out / ".study.lock")
+
+
+def checked(arms: list[Arm], out: Path, before: Sequence[Record] = ()) -> list[Record]:
+    """Makes each arm's environment and agent, unless the folder or `before` shows that this has been done."""
+    known = {_text(record.given): record for record in (*records_in(out).values(), *before)}
+    return [known.get(_text(arm.settings)) or check(arm) for arm in arms]
+
+
+def check(arm: Arm) -> Record:
+    try:
+        config = Recipe(arm.keywords(seed=arm.seeds[0])).checked_config()
+    except BacktrailError as error:
+        raise type(error)(f"{arm}: {error}") from error
+    except Exception as error:  # the user's own code, which would fail in the same way in every run of the arm
+        raise UsageError(f"{arm} cannot be made: {type(error).__name__}: {error}") from error
+    resolved = _without(json.loads(json.dumps(config)), {*_FREE, *_CONFIG_PARTS, "seed"})
+    own = {key: arm.settings.get(key) for key in ("model", "eval_env")}  # which config.json may not spell out
+    return Record(arm.settings, {**resolved, "named": own}, config["run"]["steps"])
+
+
+def records_in(out: Path) -> dict[Path, Record]:
+    saved = {path.parent: read_json(path, ("given", "resolved", "steps")) for path in sorted(out.glob(f"*/{RECORD}"))}
+    return {folder: Record(data["given"], data["resolved"], data["steps"]) for folder, data in saved.items()}
+
+
+def folders_for(arms: list[Arm], records: list[Record], out: Path) -> list[Path]:
+    """The folder with the same settings, else one whose runs this arm continues, else a new one."""
+    old = records_in(out)
+    exact = {_text(record.given): folder for folder, record in old.items()}
+    chosen = [exact.get(_text(record.given)) for record in records]
+    spare = {folder: record for folder, record in old.items() if folder not in chosen}
+    taken = {folder.name.lower() for folder in old} | {TUNING}
+    folders = []
+    for arm, record, folder in zip(arms, records, chosen):
+        if folder is None:
+            continued = [folder for folder in spare if record.continues(spare[folder])]
+            folder = max(continued, key=lambda folder: spare[folder].steps, default=None)
+        if folder is None:
+            folder = out / _new_name(arm, taken)
+        spare.pop(folder, None)
+        folders.append(folder)
+    return folders
+
+
+def claim_folders(arms: list[Arm], records: list[Record], out: Path) -> list[Path]:
+    with study_lock(out):
+        folders, old = folders_for(arms, records, out), records_in(out)
+        for folder, record in zip(folders, records):
+            if folder not in old or _text(old[folder].given) != _text(record.given):
+                _relabel(folder, record.given.get("label"))
+                write_json(folder / RECORD, {"format": FORMAT, **dataclasses.asdict(record)})
+    return folders
+
+
+def _relabel(folder: Path, label: str | None) -> None:
+    for path in folder.glob("seed-*/config.json"):
+        config = read_json(path, ("run",))
+        if config["run"].get("label") != label:
+            write_json(path, {**config, "run": {**config["run"], "label": label}})
+
+
+def _new_name(arm: Arm, taken: set[str]) -> str:
+    """Short, safe in a shell, and unlike the others even where case is ignored."""
+    first, _, rest = arm.label.partition(", ")
+    name = re.sub(r"[^\w.=+]+", "-", f"{first}-{arm.settings['env']}-{rest}").encode()[:100].decode(errors="ignore")
+    name, number = (stem := name.strip("-.") or "arm"), 1
+    while name.lower() in taken:
+        name = f"{stem}-{(number := number + 1)}"
+    taken.add(name.lower())
+    return name
+
+
+def _without(settings: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """`env_kwargs` is left whole, since its keys are the environment's own."""
+    return {
+        name: _without(value, names) if isinstance(value, dict) and name != "env_kwargs" else value
+        for name, value in settings.items()
+        if name not in names
+    }
+
+
+def _text(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)

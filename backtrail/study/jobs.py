@@ -1,0 +1,149 @@
+"""Jobs side by side, each in a process of its own, so that no crash takes another with it."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from backtrail.base.files import writing
+from backtrail.run.folder import is_finished, steps_logged
+from backtrail.run.progress import ProgressBar
+from backtrail.run.signals import Interrupted, Signals
+from backtrail.study.worker import BUSY, claim
+
+OUTPUT = "output.log"
+POLL_SECONDS = 0.1
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """One run. `settings` are a `Recipe`'s."""
+
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    steps: int
+
+    def order(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "settings": self.settings}
+
+    def is_finished(self) -> bool:
+        return is_finished(self.folder, self.steps)
+
+    def steps_taken(self) -> int:
+        return min(steps_logged(self.folder), self.steps)
+
+
+class Process:
+    """A job under way. What it prints is added to the output.log in its folder."""
+
+    def __init__(self, job: Job, side_by_side: int) -> None:
+        self.job, self._log = job, job.folder / OUTPUT
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "LOCAL_WORLD_SIZE": str(side_by_side),  # each takes its share of cores and memory
+        }
+        with writing(self._log), open(self._log, "ab") as log:
+            self._start = log.tell()
+            self.popen = subprocess.Popen(
+                [sys.executable, "-uP", "-m", "backtrail.study.worker", json.dumps(job.order())],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def printed(self) -> list[str]:
+        with open(self._log, "rb") as log:
+            log.seek(max(self._start, log.seek(0, os.SEEK_END) - (1 << 20)))
+            return [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+
+    def fault(self) -> str:
+        status, lines = self.popen.returncode, self.printed()
+        if status < 0:
+            hint = ", as happens when memory runs out" * (-status == signal.SIGKILL)
+            return f"It was ended by the signal {signal.strsignal(-status)!r}{hint}. See {self._log}"
+        return f"{lines[-1].rstrip('.') if lines else f'It ended with status {status}'}. See {self._log}"
+
+
+def run_jobs(
+    jobs: Sequence[Job], side_by_side: int, *, wait: bool, progress: bool, unit: str = "runs"
+) -> dict[Job, str]:
+    """Returns those that failed, and why. With `wait`, a job that another process has is waited for."""
+    waiting = deque(job for job in jobs if not job.is_finished())
+    taken = {job: job.steps for job in jobs} | {job: job.steps_taken() for job in waiting}
+    side_by_side, done = min(side_by_side, len(waiting)), len(jobs) - len(waiting)
+    running: list[Process] = []
+    failed: dict[Job, str] = {}
+    said: set[str] = set()
+    bar = ProgressBar(sum(taken.values()), sum(job.steps for job in jobs), progress and bool(waiting), memory=600)
+
+    def say(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            bar.say(text)
+
+    def start_more() -> None:
+        nonlocal done
+        for _ in range(len(waiting)):
+            if len(running) == side_by_side:
+                return
+            job = waiting.popleft()
+            if _is_busy(job):
+                say(f"{job.name}: another process has it")
+                waiting.extend([job] * wait)
+            elif job.is_finished():
+                done, taken[job] = done + 1, job.steps
+            else:
+                running.append(Process(job, side_by_side))
+
+    with Signals(patient=True) as signals:
+        try:
+            while (running or waiting) and not signals.received:
+                start_more()
+                time.sleep(POLL_SECONDS)
+                for process in list(running):
+                    job, status = process.job, process.popen.poll()
+                    taken[job] = job.steps_taken() if status in (None, BUSY) else job.steps
+                    if status is None or signals.received:
+                        continue
+                    running.remove(process)
+                    if status == BUSY:
+                        waiting.append(job)
+                        continue
+                    done += 1
+                    for line in (line for line in process.printed() if line.startswith("warning: ")):
+                        say(line)
+                    if status:
+                        failed[job] = process.fault()
+                    say(f"[{done}/{len(jobs)}] {job.name}: " + (f"FAILED. {failed[job]}" if status else "done"))
+                bar.show(sum(taken.values()), f"{done}/{len(jobs)} {unit}" + f", {len(failed)} failed" * bool(failed))
+        finally:
+            bar.close()
+            for process in running:
+                process.popen.terminate()  # each saves its run first
+            for process in running:
+                process.popen.wait()
+    if signals.received:
+        raise Interrupted("Stopped and saved. Run the same command again to resume.", signals.received)
+    return failed
+
+
+def _is_busy(job: Job) -> bool:
+    with writing(job.folder):
+        job.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with claim(job.folder):
+            return False
+    except filelock.Timeout:
+        return True

@@ -1,0 +1,105 @@
+"""Tuning a study: each arm gets its own trials, and its reported seeds are trained with the best."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from backtrail.base.errors import import_extra
+from backtrail.base.files import TUNING
+from backtrail.report.summary import Summary
+from backtrail.report.text import significant
+from backtrail.run.folder import steps_logged
+from backtrail.study import folders
+from backtrail.study.file import Arm
+from backtrail.study.jobs import Job
+from backtrail.study.search import Search, search_of
+from backtrail.study.trial import read_trial
+
+
+@dataclasses.dataclass(eq=False)
+class Trial(Job):
+    """`settings` are the arguments of `run_trial`."""
+
+    def order(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "trial": self.settings}
+
+    def is_finished(self) -> bool:
+        record = read_trial(self.folder)
+        return record is not None and record["state"] != "running"
+
+    def steps_taken(self) -> int:
+        return min(sum(map(steps_logged, self.folder.glob("seed-*"))), self.steps)
+
+
+class Tuning:
+    """The searches of a study's arms. Making it checks them, and writes nothing."""
+
+    def __init__(self, arms: list[Arm], out: Path) -> None:
+        reported = {seed for arm in arms for seed in arm.seeds}
+        self._arms, self._out = [arm for arm in arms if arm.tune], out / TUNING
+        self._searches = [search_of(arm, reported) for arm in self._arms]
+        if self._arms:
+            import_extra("optuna", "tune")
+        self._records = list(map(_checked, self._arms, self._searches))
+        self._homes = folders.folders_for(self._arms, self._records, self._out)
+
+    def claim_folders(self) -> None:
+        if self._arms:
+            self._homes = folders.claim_folders(self._arms, self._records, self._out)
+
+    def trials(self) -> list[Trial]:
+        """Every arm's first trial comes first, so that trials side by side are of different searches."""
+        trials = [trial for index in range(len(self._arms)) for trial in self._trials(index)]
+        return sorted(trials, key=lambda trial: trial.settings["number"])
+
+    def tuned(self, arm: Arm) -> Arm | None:
+        """The arm with its best settings, or None while it has trials to go or if none was completed."""
+        if not arm.tune:
+            return arm
+        best = self._best(self._arms.index(arm))
+        return None if best is None else dataclasses.replace(arm, settings={**arm.settings, **best["settings"]})
+
+    def folder_of(self, arm: Arm) -> Path:
+        return self._homes[self._arms.index(arm)]
+
+    def table(self) -> Summary:
+        rows = []
+        for index, (arm, search) in enumerate(zip(self._arms, self._searches)):
+            if best := self._best(index):
+                states = [record["state"] for record in self._read(index)]
+                counts = (str(count) for count in (len(states), states.count("pruned"), states.count("diverged")))
+                chosen = ", ".join(f"{key}={value}" for key, value in best["settings"].items())
+                seeds, score = ", ".join(map(str, search.seeds)), significant(best["scores"][-1])
+                rows.append([arm.settings["env"], arm.label, *counts, seeds, score, chosen])
+        header = ["Environment", "Agent", "Trials", "Pruned", "Diverged", "Seeds", "Best score", "Settings"]
+        note = "The best score is on the seeds that chose it, so it flatters. The other tables have other seeds."
+        return Summary("Tuning", note, header, rows)
+
+    def _trials(self, index: int) -> list[Trial]:
+        arm, search, steps = self._arms[index], self._searches[index], self._records[index].steps
+        stages = sorted({-(-steps * stage // search.stages) for stage in range(1, search.stages + 1)})
+        shared = dict(settings=arm.settings, space=search.space, seeds=search.seeds, stages=stages)
+        home, steps = self._homes[index], steps * len(search.seeds)
+        return [
+            Trial(f"{arm}, trial {number}", home / f"trial-{number}", {**shared, "number": number}, steps)
+            for number in range(search.trials)
+        ]
+
+    def _read(self, index: int) -> list[dict[str, Any]]:
+        return [read_trial(trial.folder) or {"state": "running"} for trial in self._trials(index)]
+
+    def _best(self, index: int) -> dict[str, Any] | None:
+        records = self._read(index)
+        if any(record["state"] == "running" for record in records):
+            return None
+        complete = [record for record in records if record["state"] == "complete"]
+        return max(complete, key=lambda record: record["scores"][-1], default=None)
+
+
+def _checked(arm: Arm, search: Search) -> folders.Record:
+    """More trials go on with a search. Any other change starts a new one."""
+    for corner in search.corners():
+        steps = folders.check(dataclasses.replace(arm, settings={**arm.settings, **corner})).steps
+    steps = search.steps or steps
+    given = {**arm.settings, "tune": [search.space, search.seeds, search.stages, steps]}
+    return folders.Record(given, given, steps)

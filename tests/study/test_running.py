@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import torch
+
+import backtrail as bt
+from backtrail.cli import main
+from backtrail.study import worker
+from backtrail.study.running import list_cells
+from tests.toys import weights
+
+STUDY = dict(agent="dqn", env="CartPole-v1", steps=40, n_envs=2, eval_episodes=1, hidden_size=8, replay_start_size=16)
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("*/seed-*/**/*") if path.is_file()}
+
+
+def test_only_what_is_new_is_trained(trained, tmp_path):
+    bt.run_study({**STUDY, "lr": 0.01}, "s")
+    before = stamps(tmp_path / "s")
+    grown = {**STUDY, "lr": [0.02, 0.01], "seeds": "0-1", "gamma": 0.99}  # which is the preset's gamma
+    result = bt.run_study(grown, "s")
+    bt.run_study(grown, "s")
+    assert trained[1:] == [
+        f"dqn, lr={lr} on CartPole-v1, seed {seed}" for lr, seed in ((0.02, 0), (0.02, 1), (0.01, 1))
+    ]
+    assert before and before.items() <= stamps(tmp_path / "s").items()
+    assert [(bt.load(run).lr, bt.load(run).seed) for run in result.finished] == [
+        (0.02, 0),
+        (0.01, 0),
+        (0.02, 1),
+        (0.01, 1),
+    ]
+    assert "| dqn, lr=0.01 | 2 |" in result.report.with_suffix(".md").read_text()
+
+
+def test_a_cell_is_the_run_that_train_makes_and_more_steps_extend_it(trained):
+    (first,) = bt.run_study({**STUDY, "seeds": 3}, "s").finished
+    (longer,) = bt.run_study({**STUDY, "seeds": 3, "steps": 80, "label": "mine"}, "s").finished
+    agent = bt.agents.DQN(*bt.spaces_of("CartPole-v1"), hidden_size=8, replay_start_size=16, seed=3)
+    bt.train(agent, "CartPole-v1", 80, n_envs=2, eval_interval=None, progress=False)
+    assert first == longer and torch.equal(weights(bt.load(longer)), weights(agent))
+    assert json.loads((longer / "config.json").read_text())["run"]["label"] == "mine"
+    for change in ({"steps": 40}, {"lr": 0.1}, {"eval_episodes": 2}):
+        (other,) = list_cells({**STUDY, "seeds": 3, "steps": 80, "label": "mine", **change}, "s")
+        assert not other.folder.exists()
+
+
+def test_an_array_trains_one_cell_a_job_and_the_last_reports(trained):
+    study = {**STUDY, "seeds": "0-1"}
+    assert bt.run_study(study, "s", cell=1).report is None
+    assert bt.run_study(study, "s", cell=0).report.exists()
+    assert [name[-6:] for name in trained] == ["seed 1", "seed 0"]
+    with pytest.raises(bt.BacktrailError, match="cells are 0 to 1"):
+        bt.run_study(study, "s", cell=2)
+
+
+def test_a_cell_that_another_job_has_is_left_alone(tmp_path):
+    (job,) = list_cells(STUDY, tmp_path)
+    job.folder.mkdir(parents=True)
+    with worker.claim(job.folder):
+        assert bt.run_study(STUDY, tmp_path, cell=0) == bt.StudyResult([], {}, None)
+        assert worker.main(job.order()) == worker.BUSY
+    assert not (job.folder / "config.json").exists()
+
+
+OWN = """
+import os, signal, gymnasium
+class Dying(gymnasium.Wrapper):
+    def step(self, action):
+        os.kill(os.getpid(), signal.SIGKILL)
+def dying(): return Dying(sound())
+def sound(): return gymnasium.make("CartPole-v1")
+"""
+
+
+def test_a_process_that_dies_is_reported_and_stops_no_other(tmp_path, capsys):
+    (tmp_path / "study_envs.py").write_text(OWN)
+    (tmp_path / "a.toml").write_text('agent = "dqn"\nenv = ["study_envs:dying", "study_envs:sound"]\nsteps = 400')
+    with pytest.raises(SystemExit) as stop:
+        main(["study", str(tmp_path / "a.toml"), "--out", str(tmp_path / "s"), "--jobs=1"])
+    assert stop.value.code == 1 and "dying/seed-0 failed: It was ended by the signal" in capsys.readouterr().err
+    assert bt.load(tmp_path / "s/dqn-study_envs-sound/seed-0").t == 400
+    assert "Failed, and left out: dqn on study_envs:dying" in (tmp_path / "s/report.html").read_text()
