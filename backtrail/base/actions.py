@@ -1,4 +1,4 @@
-"""Any action space as one flat vector: a one-hot run for each choice, and numbers in [−1, 1] for each Box."""
+"""Action spaces in the forms that networks use: an index for each action, or one flat vector."""
 
 import math
 from collections.abc import Iterator
@@ -12,13 +12,98 @@ from backtrail.base.errors import UsageError
 Path = tuple[Any, ...]
 
 
+MOST_COMBINATIONS = 4096
+
+
+class DiscreteActions:
+    """Numbers the actions from 0. Each combination of a MultiDiscrete or MultiBinary is one, in C order."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.sizes, self.start = _sizes_and_start(space)
+        self.n = math.prod(self.sizes)
+        self._is_plain = isinstance(space, spaces.Discrete)
+        if self.n > MOST_COMBINATIONS and not self._is_plain:
+            raise UsageError(
+                f"The action space {space} has {self.n:,} combinations, which is too many: each needs an output of "
+                f"its own, and the most is {MOST_COMBINATIONS:,}. Keep the useful ones in a gymnasium.ActionWrapper."
+            )
+
+    @staticmethod
+    def suits(space: object) -> bool:
+        return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+    def to_env(self, index: np.ndarray) -> np.ndarray:
+        """Indices [...] as actions [..., *space.shape]."""
+        if self._is_plain:
+            return index + self.start[0]
+        values = np.stack(np.unravel_index(index, self.sizes), -1) + self.start
+        return values.reshape(*index.shape, *self.space.shape or ()).astype(self.space.dtype)
+
+    def to_index(self, actions: np.ndarray) -> np.ndarray:
+        """Actions [B, *space.shape] as indices [B]."""
+        actions = np.asarray(actions)
+        fits = actions.ndim > 0 and actions.size == len(actions) * len(self.sizes) and actions.dtype.kind in "biuf"
+        values = actions.reshape(len(actions), len(self.sizes)) - self.start if fits else np.zeros(0)
+        if not fits or not ((values >= 0) & (values < self.sizes) & (values % 1 == 0)).all():
+            raise UsageError(f"These actions, of shape {actions.shape}, are not all in {self.space}.")
+        return np.ravel_multi_index(tuple(values.astype(np.int64).T), self.sizes)
+
+    def mask(self, masks: Any, lanes: int) -> np.ndarray:
+        """A batch of masks as [lanes, n] flags.
+
+        A MultiDiscrete's may have a flag for each value of each part, nested or side by side as sb3-contrib has them.
+        """
+        if not self._is_plain:
+            masks = [flat_flags(row) for row in masks]
+        try:
+            flags = np.array(masks, bool)
+        except ValueError:  # rows of different lengths
+            flags = np.zeros(0, bool)
+        if not self._is_plain and flags.shape == (lanes, sum(self.sizes)):
+            joint = np.ones((lanes, 1), bool)
+            for part in np.split(flags, np.cumsum(self.sizes)[:-1], axis=1):
+                joint = (joint[:, :, None] & part[:, None, :]).reshape(lanes, -1)
+            return joint
+        if flags.shape != (lanes, self.n):
+            parts = "" if self._is_plain else f", or {(lanes, sum(self.sizes))} with one for each value of each part"
+            raise UsageError(
+                f"action_mask has shape {flags.shape}, where {(lanes, self.n)} is needed: a flag for each action"
+                f"{parts}."
+            )
+        return flags
+
+    def names(self) -> list[str]:
+        return [",".join(map(str, np.ravel(action))) for action in self.to_env(np.arange(self.n))]
+
+
+def flat_flags(mask: Any) -> np.ndarray:
+    """One mask, which may be nested with parts of different lengths, as a row of flags."""
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([flat_flags(part) for part in mask])
+    return np.asarray(mask, bool).ravel()
+
+
+def _sizes_and_start(space: Any) -> tuple[list[int], np.ndarray]:
+    """For each choice of the space, the number of its values and the first of them."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * math.prod(space.shape), np.zeros(math.prod(space.shape), np.int64)
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(sizes).tolist(), np.ravel(space.start).astype(np.int64)
+
+
 class Part(NamedTuple):
-    """One Discrete, MultiDiscrete or Box of an action."""
+    """One Discrete, MultiDiscrete, MultiBinary or Box of an action."""
 
     path: Path
     space: Any
     where: slice  # in the flat vector
     choices: tuple[slice, ...]  # the one-hot runs within that; none for a Box
+
+    @property
+    def start(self) -> np.ndarray:
+        """The first value of each choice."""
+        return _sizes_and_start(self.space)[1]
 
     def of(self, action: Any) -> Any:
         for key in self.path:
@@ -27,11 +112,13 @@ class Part(NamedTuple):
 
 
 class ActionLayout:
+    """Any action space as one flat vector: a one-hot run for each choice, and numbers in [−1, 1] for each Box."""
+
     def __init__(self, space: spaces.Space) -> None:
         self.space, self.size = space, 0
         self.parts: list[Part] = []
         for path, leaf in _leaves(space, ()):
-            sizes: Any = [] if isinstance(leaf, spaces.Box) else np.ravel(leaf.nvec if leaf.shape else leaf.n)
+            sizes = [] if isinstance(leaf, spaces.Box) else _sizes_and_start(leaf)[0]
             edges = (self.size + np.cumsum([0, *sizes])).tolist()
             end = edges[-1] if len(sizes) else self.size + math.prod(leaf.shape)
             self.parts.append(Part(path, leaf, slice(self.size, end), tuple(map(slice, edges, edges[1:]))))
@@ -45,7 +132,7 @@ class ActionLayout:
             space, shape = part.space, (len(flat), *part.space.shape)
             if part.choices:
                 picked = np.stack([flat[:, choice].argmax(1) for choice in part.choices], 1)
-                values.append(picked.reshape(shape) + space.start)
+                values.append((picked + part.start).reshape(shape).astype(space.dtype))
             else:
                 share = (flat[:, part.where].reshape(shape) + 1) / 2
                 value = (space.low + share * (space.high - space.low)).astype(space.dtype)
@@ -80,14 +167,12 @@ def _leaves(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
             yield from _leaves(part, (*path, key))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or (
-        isinstance(space, spaces.Box) and space.is_bounded()
-    ):
+    elif DiscreteActions.suits(space) or (isinstance(space, spaces.Box) and space.is_bounded()):
         yield path, space
     else:
         raise UsageError(
-            f"A team's actions must be Discrete, MultiDiscrete, a Box with finite bounds, or a Dict or Tuple of those, "
-            f"not {space}. Wrap the environment."
+            f"A team's actions must be Discrete, MultiDiscrete, MultiBinary, a Box with finite bounds, or a Dict or "
+            f"Tuple of those, not {space}. Wrap the environment."
         )
 
 

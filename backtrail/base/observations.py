@@ -1,8 +1,10 @@
 """Any observation space as a flat tuple of arrays: the form that replay stores and networks read."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -14,6 +16,11 @@ from backtrail.base.spaces import SUPPORTED
 MASK_KEY = "action_mask"
 Path = tuple[str | int, ...]
 Arrays = tuple[np.ndarray, ...]
+Batch = TypeVar("Batch", bound=Any)  # an array or a tensor
+# How a Box is read. "auto" looks at its shape, dtype and bounds, and "shape" at its shape alone.
+ReadAs = Literal["auto", "image", "vector", "shape"]
+LARGE = 300.0  # an input of this size drowns one of size 1 beside it
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,26 @@ class Leaf:
     sizes: Any = None  # for categories: how many values each entry takes, and the first of them
     start: Any = None
 
+    def channels_first(self, images: Batch) -> Batch:
+        """Images [B, *given_shape] as [B, C, H, W]. A stack of colour frames has the channels of each in turn."""
+        if self.channels_last:
+            images = images.swapaxes(-1, -2).swapaxes(-2, -3)
+        return images if images.ndim == 4 else images.reshape(-1, self.shape[0], *images.shape[-2:])
+
+    def __str__(self) -> str:
+        size = "x".join(map(str, self.given_shape))
+        if self.kind == "category":
+            return f"{self.sizes.size} categories" if self.sizes.size > 1 else f"a category of {self.sizes.item()}"
+        scaled = f", divided by {self.scale:g}" if self.scale != 1 else ""
+        if self.kind == "vector":
+            flattened = f" (flattened from {size})" if len(self.given_shape) > 1 else ""
+            return f"a vector of {math.prod(self.shape)}{flattened}{scaled}"
+        if len(self.shape) != 3 or self.shape == self.given_shape:
+            return f"an image of {size}{scaled}"
+        return "an image of {} channel{}, {}x{} (from {}){}".format(
+            self.shape[0], "s" * (self.shape[0] > 1), *self.shape[1:], size, scaled
+        )
+
 
 class ObservationLayout:
     """Checks a batch of observations and converts it to one array for each leaf of the space.
@@ -39,16 +66,28 @@ class ObservationLayout:
     """
 
     def __init__(
-        self, space: spaces.Space, *, for_builtin: bool = True, frame_size: int | None = None, resize_from: int = 0
+        self,
+        space: spaces.Space,
+        *,
+        for_builtin: bool = True,
+        frame_size: int | None = None,
+        resize_from: int = 0,
+        read_as: ReadAs = "shape",
     ) -> None:
         self.space = space
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         self.leaves = tuple(
             _as_image(leaf, frame_size, resize_from) if for_builtin and leaf.kind == "image" else leaf
-            for leaf in _leaves(space, ())
+            for leaf in _leaves(space, (), read_as)
         )
+        self._limit = LARGE  # the largest input that needs no closer look
         if not self.leaves:
             raise UsageError(f"The observation space {space} holds nothing to observe. Add a Box or Discrete to it.")
+        if read_as == "image" and not self.has_images:
+            raise UsageError(f"read_as='image' needs a Box with 2 to 4 axes and sides of at least 3, not {space}.")
+
+    def __str__(self) -> str:
+        return "; ".join(f"{_name(leaf.path)} {leaf}".strip() for leaf in self.leaves)
 
     @property
     def has_images(self) -> bool:
@@ -56,7 +95,25 @@ class ObservationLayout:
 
     def encode(self, batch: Any, t: int = 0) -> Arrays:
         """`batch` is a list of observations, or Gymnasium's batched form. The result may share its memory."""
-        return tuple([_convert(leaf, self.column(batch, leaf.path), t) for leaf in self.leaves])
+        return tuple([_convert(leaf, self._checked(leaf, batch, t), t) for leaf in self.leaves])
+
+    def _checked(self, leaf: Leaf, batch: Any, t: int) -> np.ndarray:
+        array = _as_array(leaf, self.column(batch, leaf.path))
+        if array.dtype.kind != "f" and (leaf.kind == "category" or leaf.dtype != np.float32):
+            return array
+        largest = float(np.abs(array).max(initial=0))
+        if largest <= min(self._limit * leaf.scale, _FLOAT32_MAX):  # false for NaN
+            return array
+        _check_finite(leaf, array, t)
+        if leaf.kind != "category":
+            self._limit = math.inf
+            warnings.warn(
+                f"The observation{_name(leaf.path)} has values as large as {largest:.3g}, and a network learns little "
+                "from inputs far above 1. Scale them in the environment, or add the wrapper "
+                "gymnasium.wrappers:NormalizeObservation.",
+                stacklevel=2,
+            )
+        return array
 
     def mask_in(self, batch: Any) -> Any:
         return self.column(batch, (MASK_KEY,)) if self.has_mask else None
@@ -104,10 +161,10 @@ def _nest(space: spaces.Space, values: Iterator[Any], top: bool = False) -> Any:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def _leaves(space: spaces.Space, path: Path) -> Iterator[Leaf]:
+def _leaves(space: spaces.Space, path: Path, read_as: ReadAs) -> Iterator[Leaf]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in _children(space, not path):
-            yield from _leaves(part, (*path, key))
+            yield from _leaves(part, (*path, key), read_as)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         start = np.asarray(space.start, np.int64)
@@ -116,25 +173,40 @@ def _leaves(space: spaces.Space, path: Path) -> Iterator[Leaf]:
         shape, given = space.shape, np.dtype(space.dtype)
         dtype = np.dtype(np.uint8 if given.kind == "b" else given if given.itemsize == 1 else np.float32)
         high = float(space.high.max()) if isinstance(space, spaces.Box) else 1.0
-        sides = sorted(shape)[-2:]
-        is_image = (len(shape) == 3 and sides[0] >= 5) or (len(shape) == 2 and sides[0] >= 16)
-        scale = 255.0 if high == 255 and (is_image or given == np.uint8) else 1.0
+        is_image = _is_image(space, read_as)
+        scale = 255.0 if high == 255 and (is_image or _is_image(space, "shape") or given == np.uint8) else 1.0
         yield Leaf(path, "image" if is_image else "vector", shape, shape, dtype, scale)
     else:
         raise UsageError(f"Backtrail has no network for the observation space {space}. Wrap it as a {SUPPORTED}.")
 
 
+def _is_image(space: spaces.Box | spaces.MultiBinary, read_as: ReadAs) -> bool:
+    shape = space.shape
+    if read_as == "vector" or not 2 <= len(shape) <= (3 if read_as == "shape" else 4):
+        return False
+    side = sorted(shape[-3:])[-2]  # the shorter of the two that are not channels
+    if read_as == "image" or side < (16 if len(shape) == 2 else 5):
+        return read_as == "image" and side >= 3
+    if read_as == "shape" or isinstance(space, spaces.MultiBinary):
+        return True
+    low, high = float(space.low.min()), float(space.high.max())
+    if len(shape) == 2:  # a picture, or a table of measurements?
+        return np.dtype(space.dtype).itemsize == 1 or (low, high) in ((0, 1), (0, 255), (-1, 1))
+    # A stack of large tables would be blurred by resizing.
+    return side < 32 or math.isfinite(low) or math.isfinite(high) or min(shape[-3:]) in (1, 3)
+
+
 def _as_image(leaf: Leaf, frame_size: int | None, resize_from: int) -> Leaf:
-    shape = (1, *leaf.shape) if len(leaf.shape) == 2 else leaf.shape
+    frames, *shape = (1, 1, *leaf.shape)[-4:]
     # The channel axis is the one that breaks the square; failing that, the shorter end.
-    last = shape[1] != shape[2] and (shape[0] == shape[1] or shape[2] < shape[0])
+    last = len(leaf.shape) > 2 and shape[1] != shape[2] and (shape[0] == shape[1] or shape[2] < shape[0])
     channels, height, width = (shape[2], shape[0], shape[1]) if last else shape
     if frame_size is not None and min(height, width) >= resize_from:
         height = width = frame_size
-    return dataclasses.replace(leaf, shape=(channels, height, width), channels_last=last)
+    return dataclasses.replace(leaf, shape=(frames * channels, height, width), channels_last=last)
 
 
-def _convert(leaf: Leaf, column: Any, t: int) -> np.ndarray:
+def _as_array(leaf: Leaf, column: Any) -> np.ndarray:
     try:
         array = np.asarray(column)
         shape = array.shape[1:] if array.ndim else None
@@ -145,8 +217,15 @@ def _convert(leaf: Leaf, column: Any, t: int) -> np.ndarray:
             f"Each observation{_name(leaf.path)} has shape {shape}, but the observation space says "
             f"{leaf.given_shape}. Correct the space, or check that batch_act gets a batch and act a single one."
         )
-    if array.dtype.kind == "f":
-        _check_finite(leaf, array, t)
+    if array.dtype.kind in "biuf":
+        return array
+    try:
+        return array.astype(np.float64)  # as a DataFrame's mixed columns come
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"An observation{_name(leaf.path)} holds more than numbers: {error}.") from error
+
+
+def _convert(leaf: Leaf, array: np.ndarray, t: int) -> np.ndarray:
     if leaf.kind == "category":
         array = array.astype(np.int64) - leaf.start
         wrong = (array < 0) | (array >= leaf.sizes)
@@ -163,10 +242,8 @@ def _convert(leaf: Leaf, column: Any, t: int) -> np.ndarray:
             "Pass the bytes unscaled, or declare a float Box."
         )
     array = array.astype(leaf.dtype, copy=False)
-    if leaf.channels_last:
-        array = array.transpose(0, 3, 1, 2)
-    elif array.ndim == len(leaf.shape):
-        array = array[:, None]
+    if leaf.channels_last or len(leaf.shape) != len(leaf.given_shape):
+        array = leaf.channels_first(array)
     if array.shape[1:] != leaf.shape:
         array = resize(array, leaf.shape[-1])
     return np.ascontiguousarray(array)

@@ -1,5 +1,7 @@
 """Gymnasium spaces: from old Gym's, and to and from JSON."""
 
+import copy
+import warnings
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,58 @@ class TeamSpaces(dict):
 def modernise(space: Any) -> spaces.Space:
     """The same space as a Gymnasium object, whether it came from Gymnasium or from old Gym."""
     return space if isinstance(space, spaces.Space) else from_json(to_json(space))
+
+
+def readable(space: Any, warn: bool = True) -> Any:
+    """An observation space without the fields that no network can read, such as text. A warning names each."""
+    left_out: list[str] = []
+    kept = _without_unreadable(space, "", left_out)
+    if warn and left_out:
+        warnings.warn(
+            f"The agent does not see the observation's {' or '.join(left_out)}. "
+            f"If the task needs that, encode it in a wrapper as a {SUPPORTED}.",
+            stacklevel=1,
+        )
+    return kept if left_out else space
+
+
+def _without_unreadable(space: Any, path: str, left_out: list[str]) -> Any:
+    if isinstance(space, TeamSpaces):
+        parts = {name: _without_unreadable(part, "", left_out) for name, part in space.items()}
+        left_out[:] = dict.fromkeys(left_out)
+        return TeamSpaces(parts, space.state)
+    if isinstance(space, spaces.Dict):
+        parts = {key: _without_unreadable(part, f"{path}[{key!r}]", left_out) for key, part in space.spaces.items()}
+        return spaces.Dict([(key, part) for key, part in parts.items() if part is not None])
+    if isinstance(space, spaces.Tuple):  # an empty part keeps the others in their places
+        items = [_without_unreadable(part, f"{path}[{i}]", left_out) for i, part in enumerate(space.spaces)]
+        return spaces.Tuple([spaces.Tuple(()) if item is None else item for item in items])
+    if not path or isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return space
+    left_out.append(f"field {path}, a {type(space).__name__}")
+    return None
+
+
+def marked(space: spaces.Space, is_atari: bool | None) -> spaces.Space:
+    """A copy that knows whether it came from an Atari game, which `is_atari_screen` otherwise has to guess."""
+    if is_atari is None:
+        return space
+    space = copy.copy(space)
+    vars(space)["from_atari"] = is_atari
+    return space
+
+
+def is_atari_screen(space: spaces.Space) -> bool:
+    """Whether Atari's conventions, such as clipped rewards, are meant for these large images.
+
+    A space from `spaces_of` knows. Any other must be bytes in the shape of the raw screen or of 84×84 grey frames.
+    """
+    if "from_atari" in vars(space):
+        return vars(space)["from_atari"]
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
+        return False
+    sides = [side for side in space.shape if side > 16]
+    return sides == [210, 160] or (sides == [84, 84] and 3 not in space.shape)
 
 
 def to_json(space: Any) -> dict[str, Any]:

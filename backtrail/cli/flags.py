@@ -1,6 +1,9 @@
 """A flag for each field of a settings dataclass."""
 
+import ast
 import dataclasses
+import json
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,16 +34,45 @@ class _Value(click.ParamType):
         return value
 
 
+class _Dict(click.ParamType):
+    """JSON, or the same as Python writes it."""
+
+    name = "JSON"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, object]:
+        for read in (json.loads, ast.literal_eval):
+            try:
+                found = read(value)
+            except (ValueError, SyntaxError, TypeError):
+                continue
+            if isinstance(found, dict):
+                return found
+        self.fail(f"""{value} is not a JSON object. Quote it for the shell, as in '{{"size": 8, "hard": false}}'.""")
+
+
+def _as_list(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [value for value in values if value.lower() != "none"]
+
+
 def flags_of(cls: type, prefix: str = "") -> Iterator[click.Option]:
-    """A group's settings are spelled `--planning.neighbours`."""
+    """A group's settings are spelled `--planning.neighbours`.
+
+    A list's flag is repeated for each item, or is `none` for no items. It may be spelled in the singular.
+    """
     for field in dataclasses.fields(cls):
         if isinstance(field.default, Settings):
             yield from flags_of(type(field.default), f"{field.name}.")
             continue
         flag, name = (prefix + field.name).replace("_", "-"), prefix.replace(".", "__") + field.name
         options, about = options_of(hints_of(cls)[field.name]), field.metadata["about"]
+        kinds = {typing.get_origin(option) or option for option in options}
         if options == (bool,):
             yield click.Option([f"--{flag}/--no-{flag}", name], default=None, help=about)
+        elif dict in kinds:
+            yield click.Option([f"--{flag}", name], type=_Dict(), help=about)
+        elif kinds & {list, tuple}:
+            spellings = dict.fromkeys([f"--{flag.removesuffix('s')}", f"--{flag}"])
+            yield click.Option([*spellings, name], multiple=True, callback=_as_list, help=about)
         else:
             yield click.Option([f"--{flag}", name], type=_Value(options), help=about)
 
@@ -54,3 +86,11 @@ def given_flags(values: dict[str, Any]) -> dict[str, Any]:
             group, _, field = name.rpartition("__")
             given[group or field] = {**given.get(group, {}), field: value} if group else value
     return given
+
+
+def spelled_out(flag: click.Parameter, value: object) -> list[str]:
+    """The arguments that give this flag this value, for another process."""
+    if isinstance(value, bool):
+        return (flag.opts if value else flag.secondary_opts)[:1]
+    items = (value or ["none"]) if isinstance(value, list | tuple) else [value]
+    return [f"{flag.opts[0]}={item}" for item in items]

@@ -1,65 +1,56 @@
-"""Atari games on ale-py's C++ vector environment."""
+"""Atari games: on ale-py's C++ vector environment or, for what that cannot do, one emulator at a time."""
 
-import functools
-import re
-from typing import NamedTuple
+from typing import Any
 
 import ale_py
+import gymnasium
 import numpy as np
-from ale_py import roms
+from ale_py.env import AtariEnv
 from ale_py.vector_env import AtariVectorEnv
 
+from backtrail.base.errors import UsageError
+from backtrail.base.images import resize
 from backtrail.base.seeding import stream
 from backtrail.envs.base import Envs, Info, Seeds, Step
+from backtrail.envs.games import Rules
+from backtrail.envs.games import find_game as find_game
+from backtrail.envs.local import GymEnvs
 
-_MULTIPLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}  # the emulator aborts on these
-
-
-class Game(NamedTuple):
-    rom: str
-    sticky: float
-
-
-@functools.cache
-def _roms() -> dict[str, str]:
-    return {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids() if rom not in _MULTIPLAYER_ONLY}
+SIDE = 84
+RESEED_AFTER = 10_000  # seeding reloads the ROM, which takes as long as some 200 steps
 
 
-def find_game(name: str) -> Game | None:
-    """The game that `ALE/Pong-v5`, `PongNoFrameskip-v4` or `pong` names. Only v4 has no sticky actions."""
-    match = re.fullmatch(r"(?:ale/)?(\w+?)(?:noframeskip|deterministic)?(?:-v([045]))?", name.lower())
-    rom = _roms().get(match[1].replace("_", "")) if match else None
-    # Gymnasium's own Blackjack-v1 has a version that no Atari id has.
-    return Game(rom, 0.0 if match[2] == "4" else 0.25) if match and rom else None
-
-
-def game_names(like: str) -> list[str]:
-    """Every game, spelled in the style of `like`."""
-    if "/" not in like and "-v" not in like:
-        return list(_roms().values())
-    pattern = "ALE/{}-v5" if "/" in like or like.endswith("5") else "{}NoFrameskip-v4"
-    return [pattern.format(rom.title().replace("_", "")) for rom in _roms().values()]
+def vector_emulator(rom: str, rules: Rules, n_envs: int, **picture: Any) -> AtariVectorEnv:
+    """Its same-step autoreset gives a stale last frame. In next-step mode, a reset by hand skips the dummy step."""
+    assert isinstance(rules.frameskip, int)
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return AtariVectorEnv(
+        rom,
+        n_envs,
+        repeat_action_probability=rules.repeat_action_probability,
+        frameskip=rules.frameskip,
+        maxpool=rules.frameskip > 1,
+        full_action_space=rules.full_action_space,
+        max_num_frames_per_episode=rules.max_num_frames_per_episode or 2**31 - 1,
+        noop_max=rules.noop_max,
+        use_fire_reset=rules.use_fire_reset,
+        reward_clipping=False,
+        **picture,
+    )
 
 
 class AtariEnvs(Envs):
-    """Standard 84×84 grey frames, four game frames a step. Rewards are unclipped and an episode is a whole game."""
+    """Standard 84×84 grey frames. Rewards are unclipped, and an episode is a whole game unless the rules say not."""
 
-    reseed_after = 10_000  # seeding reloads the ROM, which takes as long as some 200 steps
-    truncation_is_a_cap = True
+    reseed_after = RESEED_AFTER
+    truncation_is_a_cap = is_atari = True
 
-    def __init__(self, game: Game, n_envs: int, seed: int | None, flicker: float, frame_stack: int, threads: int):
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        # Its same-step autoreset gives a stale last frame. In next-step mode, a reset by hand skips the dummy step.
-        self._ale = AtariVectorEnv(
-            game.rom,
-            n_envs,
-            num_threads=min(threads, n_envs),
-            repeat_action_probability=game.sticky,
-            stack_num=frame_stack,
-            reward_clipping=False,
-        )
+    def __init__(
+        self, rom: str, rules: Rules, n_envs: int, seed: int | None, flicker: float, frame_stack: int, threads: int
+    ) -> None:
+        self._ale = vector_emulator(rom, rules, n_envs, num_threads=min(threads, n_envs), stack_num=frame_stack)
         super().__init__(n_envs, self._ale.single_observation_space, self._ale.single_action_space, seed)
-        self.game, self._flicker = game, flicker
+        self.rom, self.rules, self._flicker = rom, rules, flicker
         self._blank = np.zeros((n_envs, frame_stack), bool)
         self._rngs = [np.random.default_rng() for _ in range(n_envs)]
 
@@ -79,6 +70,8 @@ class AtariEnvs(Envs):
 
     def _recv(self) -> Step:
         obs, reward, terminated, truncated, info = self._ale.recv()
+        if self.rules.episodic_life:
+            terminated = terminated | (info["lives"] < self._latest[1]["lives"])
         self._latest = self._flickered(obs, np.arange(self.num_envs)), info
         return self._latest[0], reward, terminated, truncated, info
 
@@ -94,3 +87,74 @@ class AtariEnvs(Envs):
         if self._sent:
             self.recv()
         del self._ale
+
+
+class SingleAtariEnvs(GymEnvs):
+    """Games that each have an emulator of their own."""
+
+    reseed_after = RESEED_AFTER
+    truncation_is_a_cap = True
+
+
+class RawGame(AtariEnv):
+    """ale-py's own environment, which says what it has where a mode or a difficulty is wrong."""
+
+    def load_game(self) -> None:
+        try:
+            super().load_game()
+        except RuntimeError as error:
+            raise UsageError(
+                f"This game has the modes {self.ale.getAvailableModes()} and the difficulties "
+                f"{self.ale.getAvailableDifficulties()}. Choose from those."
+            ) from error
+
+
+class SingleGame(RawGame):
+    """One 84×84 grey frame a step, made as the vector emulator makes it."""
+
+    def __init__(self, rom: str, rules: Rules) -> None:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        super().__init__(
+            rom,
+            mode=rules.mode,
+            difficulty=rules.difficulty,
+            obs_type="grayscale",
+            frameskip=1,
+            repeat_action_probability=rules.repeat_action_probability,
+            full_action_space=rules.full_action_space,
+            max_num_frames_per_episode=rules.max_num_frames_per_episode,
+            render_mode="rgb_array",
+        )
+        gymnasium.utils.EzPickle.__init__(self, rom, rules)
+        self.rules = rules
+        self.observation_space = gymnasium.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
+        self._actions = [getattr(ale_py.Action, name) for name in self.get_action_meanings()]
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Any]:
+        super().reset(seed=seed)
+        fires = self.rules.use_fire_reset and ale_py.Action.FIRE in self._actions
+        if fires:
+            self.ale.act(ale_py.Action.FIRE)
+        for _ in range(int(self.np_random.integers(max(self.rules.noop_max, 1))) - fires):
+            self.ale.act(ale_py.Action.NOOP)
+            if self.ale.game_over():
+                self.ale.reset_game()
+        return resize(self.ale.getScreenGrayscale(), SIDE), self._info()
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
+        skip, lives = self.rules.frameskip, self.ale.lives()
+        frames = skip if isinstance(skip, int) else int(self.np_random.integers(*skip))
+        reward, screens = 0.0, []
+        for left in reversed(range(frames)):
+            reward += self.ale.act(self._actions[action])
+            if left < 2:  # some sprites are drawn on every other frame only
+                screens.append(self.ale.getScreenGrayscale())
+        terminated = self.ale.game_over(with_truncation=False) or (
+            self.rules.episodic_life and self.ale.lives() < lives
+        )
+        truncated = self.ale.game_truncated() and not terminated
+        return resize(np.maximum(screens[0], screens[-1]), SIDE), reward, terminated, truncated, self._info()
+
+    def _info(self) -> Info:
+        frames = {"frame_number": self.ale.getFrameNumber(), "episode_frame_number": self.ale.getEpisodeFrameNumber()}
+        return {"lives": self.ale.lives(), **frames}

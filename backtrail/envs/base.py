@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import ProtocolError, UsageError
 from backtrail.base.seeding import derive_seed
 
@@ -26,6 +27,7 @@ class Envs(VectorEnv):
     reseed_after: int | None = 0
     may_idle = False  # whether `idle` is ever set
     truncation_is_a_cap = False  # whether a truncated episode was stopped for taking too long
+    is_atari: bool | None = False  # None: it cannot be told
     agent_names: tuple[Any, ...] = ()  # of a team, whose rewards have a column for each
 
     def __init__(self, n_envs: int, observation_space: spaces.Space, action_space: spaces.Space, seed: int | None):
@@ -96,8 +98,10 @@ class Envs(VectorEnv):
             mask = obs.get("action_mask")
         if mask is None:
             return record.copy()
-        first = getattr(self.single_action_space, "start", 0)
-        return np.where(mask.astype(bool)[np.arange(len(record)), record - first], record, mask.argmax(1) + first)
+        actions = DiscreteActions(self.single_action_space)
+        legal = actions.mask(mask, self.num_envs)
+        index = actions.to_index(record)
+        return actions.to_env(np.where(legal[np.arange(len(index)), index], index, legal.argmax(1)))
 
     def _checked(self, actions: Any) -> Any:
         space = self.single_action_space

@@ -1,21 +1,20 @@
 """One environment, with a way to see it in colour."""
 
 import contextlib
-import functools
+import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
 
-import ale_py
 import gymnasium
 import numpy as np
-from ale_py import roms
-from ale_py.vector_env import AtariVectorEnv
 
+from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import UsageError
-from backtrail.envs.atari import AtariEnvs
-from backtrail.envs.make import is_instance, maker_of, open_envs, resolve
-from backtrail.settings.run import EnvSettings
+from backtrail.envs.atari import AtariEnvs, SingleGame, vector_emulator
+from backtrail.envs.make import is_instance, open_envs
+from backtrail.envs.names import is_atari, resolve
+from backtrail.settings.env import EnvSettings
 
 
 class Camera:
@@ -23,7 +22,12 @@ class Camera:
 
     def __init__(self, envs: Any) -> None:
         self.envs, space = envs, envs.single_action_space
-        self.action_names = [str(space.start + index) for index in range(getattr(space, "n", 0))]
+        inner = getattr(envs, "envs", None)
+        self._env: Any = getattr(inner[0], "unwrapped", inner[0]) if isinstance(inner, list) else None
+        self.action_names = DiscreteActions(space).names() if DiscreteActions.suits(space) else []
+        meanings = self._env.get_action_meanings() if envs.is_atari and self._env is not None else []
+        if len(meanings) == len(self.action_names):
+            self.action_names = [name.lower() for name in meanings]
 
     def reset(self, seed: int) -> None:
         """Follow the environment, for a camera that has a copy of its own."""
@@ -32,14 +36,15 @@ class Camera:
         """Likewise."""
 
     def screen(self, obs: Any) -> np.ndarray:
-        env = getattr(self.envs, "envs", None)
-        env = getattr(env[0], "unwrapped", env[0]) if isinstance(env, list) else None
+        env = self._env
         try:
-            picture = np.asarray(env.render() if env and getattr(env, "render_mode", None) == "rgb_array" else obs[0])
+            picture = np.asarray(env.render() if getattr(env, "render_mode", None) == "rgb_array" else obs[0])
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f'{error} The video extra has it: pip install ".[video]".') from error
         except KeyError:
             picture = np.zeros(0)
+        if picture.ndim == 4:  # a stack of colour frames
+            picture = picture[-1]
         if picture.ndim == 3 and picture.shape[2] != 3:  # a stack of frames, or layers
             picture = picture[-1] if picture.shape[0] < picture.shape[2] else picture.max(2)
         if picture.ndim not in (2, 3):
@@ -52,12 +57,9 @@ class AtariCamera(Camera):
 
     def __init__(self, envs: AtariEnvs) -> None:
         super().__init__(envs)
-        rom, sticky = envs.game
         colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
-        self._twin = AtariVectorEnv(rom, 1, num_threads=1, repeat_action_probability=sticky, **colour)  # type: ignore[arg-type]
-        console = ale_py.ALEInterface()
-        console.loadROM(str(roms.get_rom_path(rom)))
-        self.action_names = [action.name.lower() for action in console.getMinimalActionSet()]
+        self._twin = vector_emulator(envs.rom, envs.rules, 1, num_threads=1, **colour)
+        self.action_names = [name.lower() for name in SingleGame(envs.rom, envs.rules).get_action_meanings()]
 
     def reset(self, seed: int) -> None:
         self._screen = self._twin.reset(seed=np.array([seed]))[0]
@@ -69,13 +71,19 @@ class AtariCamera(Camera):
         return self._screen[0, 0]
 
 
+def _takes_render_mode(env: object) -> bool:
+    if isinstance(env, str):
+        return not is_atari(env)
+    return callable(env) and not is_instance(env) and "render_mode" in inspect.signature(env).parameters
+
+
 @contextlib.contextmanager
 def filmed(env: Any, options: EnvSettings) -> Iterator[Camera]:
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # so that pygame looks for no display
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     env = resolve(env)
-    if maker := maker_of(env):
-        env = functools.partial(maker, render_mode="rgb_array")
+    if _takes_render_mode(env):
+        options = options.updated({"env_kwargs": {**(options.env_kwargs or {}), "render_mode": "rgb_array"}})
     envs = open_envs(env, 1, 0, options, 1)
     try:
         yield AtariCamera(envs) if isinstance(envs, AtariEnvs) else Camera(envs)

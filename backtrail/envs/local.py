@@ -2,21 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from ale_py.env import AtariEnv
 from gymnasium import spaces
 
 from backtrail.base.errors import UsageError
+from backtrail.compat.old_gym import CurrentApi, layers_of
 from backtrail.envs.base import Envs, Info, Seeds, Step
+from backtrail.envs.infos import batched, objects
 from backtrail.envs.worker import Worker
 
+T = TypeVar("T")
 
-def make_all(make: Callable[[], Any], count: int, subprocess: bool) -> list[Any]:
+
+def make_all(make: Callable[[], Any], count: int, subprocess: bool, seed: int) -> list[Any]:
     envs: list[Any] = []
     with _closed_on_error(envs):
         for index in range(count):
-            envs.append(Worker(make, index) if subprocess else make())
+            try:
+                envs.append(Worker(make, index, seed) if subprocess else make())
+            except Exception as error:
+                if not envs:
+                    raise
+                raise UsageError(
+                    f"Copy {index + 1} of the environment could not be made ({type(error).__name__}: {error}). "
+                    f"If no more can be open at once, pass n_envs=1{'' if subprocess else ', or subprocess=True'}."
+                ) from error
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
             raise UsageError("The function returned the same environment twice. Make a new one at each call.")
     return envs
@@ -27,21 +40,37 @@ def _closed_on_error(envs: list[Any]) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for env in envs:
-            env.close()
+        _close_all(envs)
         raise
+
+
+def _close_all(envs: list[Any]) -> None:
+    """Even if one of them fails to close."""
+    with contextlib.ExitStack() as stack:
+        for env in reversed(envs):
+            stack.callback(env.close)
+
+
+def plays_atari(env: object) -> bool:
+    return any(isinstance(layer, AtariEnv) for layer in layers_of(env))
 
 
 class GymEnvs(Envs):
     def __init__(self, envs: list[Any], seed: int | None) -> None:
-        self.envs, self._subprocess = envs, isinstance(envs[0], Worker)
+        self._envs, self._subprocess = envs, isinstance(envs[0], Worker)
+        self.envs = [env.env if isinstance(env, CurrentApi) else env for env in envs]  # as a hook expects them
         with _closed_on_error(envs):
             super().__init__(len(envs), *self._spaces(), seed)
+            self.is_atari = self.apply(0, plays_atari)
         self._obs: list[Any] = [None] * len(envs)
         self._infos: list[Info] = [{}] * len(envs)
 
+    def apply(self, lane: int, function: Callable[[Any], T]) -> T:
+        """Call a function on one environment, wherever that is. In a subprocess, the function must be picklable."""
+        return self._envs[lane].apply(function) if self._subprocess else function(self._envs[lane])
+
     def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
-        return self.envs[0].observation_space, self.envs[0].action_space
+        return self._envs[0].observation_space, self._envs[0].action_space
 
     def _split(self, actions: Any) -> Any:
         return actions.tolist() if isinstance(self.single_action_space, spaces.Discrete) else actions
@@ -51,20 +80,20 @@ class GymEnvs(Envs):
 
     def _reset(self, mask: np.ndarray, seeds: Seeds, partial: bool) -> tuple[Any, Info]:
         for lane in np.flatnonzero(mask):
-            self._obs[lane], self._infos[lane] = self.envs[lane].reset(seed=seeds[lane])
+            self._obs[lane], self._infos[lane] = self._envs[lane].reset(seed=seeds[lane])
         return self._batch()
 
     def _send(self, actions: Any) -> None:
         self._actions = self._split(actions)
         if self._subprocess:
-            for worker, action in zip(self.envs, self._actions):
+            for worker, action in zip(self._envs, self._actions):
                 worker.send("step", action)
 
     def _recv(self) -> Step:
         if self._subprocess:
-            results = [worker.recv() for worker in self.envs]
+            results = [worker.recv() for worker in self._envs]
         else:
-            results = [env.step(action) for env, action in zip(self.envs, self._actions)]
+            results = [env.step(action) for env, action in zip(self._envs, self._actions)]
         obs, reward, terminated, truncated, infos = zip(*results)
         self._obs, self._infos = list(obs), list(infos)
         batch, info = self._batch()
@@ -72,15 +101,10 @@ class GymEnvs(Envs):
         return batch, rewards, np.array(terminated, bool), np.array(truncated, bool), info
 
     def _batch(self) -> tuple[Any, Info]:
-        info: Info = {}
-        for lane, one in enumerate(self._infos):
-            if one:
-                info = self._add_info(info, one, lane)
-        return self._join(self._obs), info
+        return self._join(self._obs), batched(self._infos) if any(self._infos) else {}
 
     def close_extras(self, **kwargs: object) -> None:
-        for env in self.envs:
-            env.close()
+        _close_all(self._envs)
 
 
 def stack(space: spaces.Space, rows: Sequence[Any]) -> Any:
@@ -92,9 +116,11 @@ def stack(space: spaces.Space, rows: Sequence[Any]) -> Any:
         return {key: stack(part, [row[key] for row in rows]) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(stack(part, [row[i] for row in rows]) for i, part in enumerate(space.spaces))
+    if space.shape is None or space.dtype is None or space.dtype.kind in "OU":  # text, graphs and the like
+        return objects(rows, range(len(rows)), len(rows))
     try:
         batch = np.array(rows)
-        if space.shape is None or batch.shape[1:] == space.shape:
+        if batch.shape[1:] == space.shape:
             return batch
     except ValueError:
         pass  # rows of different shapes

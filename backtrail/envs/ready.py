@@ -23,6 +23,7 @@ class ReadyEnvs(Envs):
         mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._is_ale = type(envs).__name__ == "AtariVectorEnv"
+        self.is_atari = None
         resets_singly = self._is_ale or type(envs) is SyncVectorEnv
         resets_singly |= type(envs) is AsyncVectorEnv and envs.shared_memory
         self._resets_by_mask = self.mode is AutoresetMode.DISABLED or (

@@ -98,7 +98,7 @@ class TeamEnvs(GymEnvs):
             value, record = np.hsplit(record, [int(np.prod(space.shape))])
             value = value.astype(space.dtype)
             for index, choice in enumerate(part.choices if name in obs.legal else ()):
-                first, legal = np.ravel(space.start)[index], obs.legal[name][:, choice]
+                first, legal = part.start[index], obs.legal[name][:, choice]
                 allowed = legal[np.arange(self.num_envs), value[:, index] - first]
                 value[:, index] = np.where(allowed, value[:, index], legal.argmax(1) + first)
             if not part.choices:

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.base.actions import flat_flags
+from backtrail.base.errors import UsageError
+from backtrail.base.observations import MASK_KEY
 from backtrail.envs.base import Envs, Info, Seeds
 
 
@@ -49,13 +52,37 @@ class Player:
         return ended
 
     def _read(self, info: Info) -> None:
-        lives = info.get("lives", info.get("ale.lives"))
-        self._lives = None if lives is None else np.array(lives)
-        mask = info.get("action_mask")
-        if mask is not None:
-            given = np.asarray(info.get("_action_mask", np.ones(len(mask), bool)))
-            rows = np.array(list(mask[given]) if mask.dtype == object else mask[given], bool)
-            mask = np.ones((len(given), *rows.shape[1:]), bool) if given.any() else None
-            if mask is not None:
-                mask[given] = rows
-        self.mask = mask
+        self._lives = _lives_in(info)
+        self.mask = _masks_in(info)
+
+
+def _lives_in(info: Info) -> np.ndarray | None:
+    """NaN for an environment that did not say. Anything but one number each is not a count of lives."""
+    key = "lives" if "lives" in info else "ale.lives"
+    lives = info.get(key)
+    if not isinstance(lives, np.ndarray) or lives.ndim != 1 or lives.dtype.kind not in "iuf":
+        return None
+    return np.where(info.get(f"_{key}", True), lives, np.nan)
+
+
+def _masks_in(info: Info) -> np.ndarray | None:
+    """Every action is legal in an environment that gave no mask."""
+    column = info.get(MASK_KEY)
+    if column is None:
+        return None
+    if isinstance(column, dict):
+        raise UsageError(f'info["{MASK_KEY}"] is a dict. Give an array with a flag for each action.')
+    column = np.asarray(column)
+    given = np.array(info.get(f"_{MASK_KEY}", np.ones(len(column))), bool)
+    rows = column[given]
+    if column.dtype == object:
+        given &= [row is not None for row in column]
+        flags = [flat_flags(row) for row in column[given]]
+        if len({len(row) for row in flags}) > 1:
+            raise UsageError("The environments' action masks differ in length. Give a flag for each action, always.")
+        rows = np.array(flags)
+    if not given.any():
+        return None
+    masks = np.ones((len(given), *rows.shape[1:]), bool)
+    masks[given] = rows
+    return masks

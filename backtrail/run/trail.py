@@ -95,6 +95,6 @@ class Trail(Stateful):
             part = parts.pop()
             if isinstance(part, dict | tuple):
                 parts += part.values() if isinstance(part, dict) else part
-            else:
+            elif np.asarray(part).dtype.kind in "biuf":  # an agent sees no text
                 digest.update(np.asarray(part, np.float64).tobytes())
         return digest.hexdigest()

@@ -1,0 +1,168 @@
+"""A run's environment, to and from its config.json. What is read there never makes us import code."""
+
+import ast
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from backtrail.base.errors import UsageError
+from backtrail.envs.games import find_game, frameskip_of, game_by_spelling
+from backtrail.envs.names import package_of
+from backtrail.envs.wrappers import Wrapper, WrapperCall
+from backtrail.settings.env import EnvSettings
+
+# An argument that JSON cannot hold is saved as a dict with one of these keys.
+_LITERAL, _OWN = "python literal", "own"
+_OWN_WRAPPER = "own:"  # before the name of a wrapper that text cannot make again, such as a lambda
+
+
+def recorded(options: EnvSettings) -> EnvSettings:
+    """The options as config.json holds them."""
+    return dataclasses.replace(
+        options,
+        env_kwargs={key: _recorded_value(value) for key, value in (options.env_kwargs or {}).items()},
+        wrappers=[_recorded_wrapper(wrapper) for wrapper in options.wrappers or ()],
+    )
+
+
+def as_trained(env: Any, config: Mapping[str, Any] | None) -> Any:
+    """`env`, or the name for what it meant when this run began, if the run is from before ids followed Gymnasium."""
+    if not config or not isinstance(env, str) or env != config.get("env"):
+        return env
+    name = env.rpartition(":")[2]
+    game = None if "env_kwargs" in config.get("env_options", {}) else game_by_spelling(name)
+    if game is None or (name in gymnasium.registry and not find_game(name)) or (name != env and name.isidentifier()):
+        return env
+    if (find_game(name), frameskip_of(name)) == (game, 4):
+        return env
+    title = game.rom.title().replace("_", "")
+    return f"ALE/{title}-v5" if game.sticky else f"{title}NoFrameskip-v4"
+
+
+def saved_env(config: Mapping[str, Any]) -> str | None:
+    """The run's environment, or None where only the user may name it: it was a function, or needs an import."""
+    env = as_trained(config.get("env"), config)
+    if not isinstance(env, str):
+        return None
+    module, colon, name = env.rpartition(":")
+    is_ours = module == package_of(name) or (module == "ale_py" and find_game(name) is not None)
+    return name if is_ours or not colon else None
+
+
+def saved_options(config: Mapping[str, Any] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's `EnvSettings`, with the given ones laid over them. Call `resolve` on the environment first.
+
+    Given `env_kwargs` replace the run's one by one. Given wrappers that the run had take their old places, and any
+    other list replaces the run's. An empty one of either clears the run's.
+    """
+    saved = dict((config or {}).get("env_options") or {})
+    was, now = EnvSettings(**saved), EnvSettings(**given)
+    options = {**saved, **given}
+    if given.get("env_kwargs") != {}:
+        kwargs = now.env_kwargs or {}
+        kept = {key: _restored_value(key, value) for key, value in (was.env_kwargs or {}).items() if key not in kwargs}
+        options["env_kwargs"] = {**kept, **kwargs}
+    if given.get("wrappers") not in ([], ()):
+        options["wrappers"] = _restored_wrappers(was.wrappers or [], now.wrappers or [])
+    return options
+
+
+def require_same_options(config: Mapping[str, Any], options: EnvSettings) -> None:
+    """A resumed run may not gain or lose an argument or a wrapper."""
+    was, now = EnvSettings(**config.get("env_options", {})), recorded(options)
+    for name in ("env_kwargs", "wrappers"):
+        if getattr(was, name) != getattr(now, name):
+            raise UsageError(
+                f"Cannot resume with different settings: {name} was {getattr(was, name)!r} and is now "
+                f"{getattr(now, name)!r}. Use the settings in the run's config.json, or train in another folder."
+            )
+
+
+def _is_literal(value: object) -> bool:
+    try:
+        return type(value).__module__ == "builtins" and bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
+def _recorded_value(value: object) -> object:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not _is_literal(value):
+        text = repr(value)
+        return {_OWN: text if len(text) <= 80 and " at 0x" not in text else type(value).__name__}
+    is_plain = repr(json.loads(json.dumps(value, default=str, skipkeys=True))) == repr(value)
+    return value if is_plain and not _marker_in(value) else {_LITERAL: repr(value)}
+
+
+def _marker_in(value: object) -> str | None:
+    return next(iter(value)) if isinstance(value, dict) and list(value) in ([_LITERAL], [_OWN]) else None
+
+
+def _restored_value(key: str, value: Any) -> object:
+    marker = _marker_in(value)
+    if marker is None:
+        return value
+    try:
+        if marker == _LITERAL:
+            return ast.literal_eval(value[marker])
+    except (ValueError, SyntaxError):
+        pass
+    raise UsageError(f"The run's env_kwargs had {key}={value[marker]}, which a file cannot hold. Give {key} again.")
+
+
+def _recorded_wrapper(wrapper: str | Wrapper) -> str:
+    if isinstance(wrapper, str):
+        return str(WrapperCall.parse(wrapper))
+    function, kwargs = wrapper, {}
+    if isinstance(wrapper, functools.partial) and not wrapper.args:
+        function, kwargs = wrapper.func, wrapper.keywords
+    name = getattr(function, "__name__", type(function).__name__)
+    for module in ("gymnasium.wrappers", getattr(function, "__module__", "")):
+        if _held_by(module).get(name) is function and _is_literal(kwargs):
+            return str(WrapperCall(module, name, (), kwargs))
+    return _OWN_WRAPPER + name.strip("<>")
+
+
+def _held_by(module: str) -> dict[str, Any]:
+    """What a module that is already imported holds. Even `getattr` on it could import more."""
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _restored_wrappers(saved: list[str], given: list[str | Wrapper]) -> list[str | Wrapper]:
+    def name_of(text: str) -> tuple[str, str]:
+        call = WrapperCall.parse(text)
+        return call.module, call.name
+
+    if len(given) >= len(saved) and not all(isinstance(wrapper, str) for wrapper in given):
+        return given
+    unplaced = [(_recorded_wrapper(wrapper), wrapper) for wrapper in given]
+    placed: list[str | Wrapper] = []
+    unnamed = []
+    for text in saved:
+        index = next((i for i, (other, _) in enumerate(unplaced) if name_of(other) == name_of(text)), None)
+        if index is not None:
+            other, wrapper = unplaced.pop(index)
+            placed.append(text if "(" in text and "(" not in other else wrapper)
+            continue
+        module, name = name_of(text)
+        found = _held_by(module).get(name)
+        if not (isinstance(found, type) and issubclass(found, gymnasium.Wrapper)):
+            unnamed.append(text)
+        placed.append(text)
+    if unplaced:
+        return given
+    if unnamed:
+        flags = " ".join(
+            f"--wrapper {'MODULE:NAME' if t.startswith(_OWN_WRAPPER) else ':'.join(name_of(t))}" for t in unnamed
+        )
+        raise UsageError(
+            f"The run had the wrappers {', '.join(saved)}, and a run folder never makes Backtrail import code. "
+            f"Name yours again: {flags} (wrappers= in Python)."
+        )
+    return placed

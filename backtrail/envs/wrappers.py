@@ -1,0 +1,83 @@
+"""The user's wrappers, to and from their text form, and our own."""
+
+import ast
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from backtrail.base.errors import UsageError
+from backtrail.base.seeding import stream
+from backtrail.envs.names import callable_in, import_named
+
+Wrapper = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class WrapperCall:
+    """`module:Class(1, key=2)`. The environment goes before these arguments, which are plain values."""
+
+    module: str
+    name: str
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> "WrapperCall":
+        match = re.fullmatch(r"(.+?):(\w+)(\(.*\))?", text.strip(), re.DOTALL)
+        try:
+            call = ast.parse(f"f{match[3] or '()'}", mode="eval").body if match else None
+            if match and isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
+                kwargs = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+                return cls(match[1], match[2], tuple(map(ast.literal_eval, call.args)), kwargs)
+        except (SyntaxError, ValueError, TypeError):
+            pass
+        raise UsageError(
+            f"Cannot read the wrapper {text!r}. Write module:Class, with plain values for any arguments after the "
+            "environment, as in gymnasium.wrappers:TimeLimit(max_episode_steps=100)."
+        )
+
+    def __str__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
+        return f"{self.module}:{self.name}" + (f"({', '.join(arguments)})" if arguments else "")
+
+    def load(self) -> Wrapper:
+        wrap = callable_in(import_named(self.module, str(self)), self.name)
+        return functools.partial(_call, wrap, self)
+
+
+def _call(wrap: Callable[..., Any], call: WrapperCall, env: object) -> object:
+    try:
+        return wrap(env, *call.args, **call.kwargs)
+    except (TypeError, ValueError, AssertionError, gymnasium.error.Error) as error:
+        raise UsageError(
+            f"The wrapper {call} cannot wrap {env}: {str(error) or type(error).__name__}. "
+            f"Its arguments are given as {call.module}:{call.name}(name=value)."
+        ) from error
+
+
+def as_wrapper(wrapper: str | Wrapper) -> Wrapper:
+    return WrapperCall.parse(wrapper).load() if isinstance(wrapper, str) else wrapper
+
+
+class Flicker(gymnasium.ObservationWrapper):
+    """Blanks each observation with some probability (Hausknecht and Stone 2015)."""
+
+    def __init__(self, env: gymnasium.Env, probability: float) -> None:
+        if not isinstance(env.observation_space, spaces.Box):
+            raise UsageError(f"flicker needs Box observations, not {env.observation_space}.")
+        super().__init__(env)
+        self._probability, self._rng = probability, np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = stream(seed, "flicker")
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, observation: Any) -> Any:
+        return np.zeros_like(observation) if self._rng.random() < self._probability else observation
