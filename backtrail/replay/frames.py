@@ -1,5 +1,8 @@
 """A column of observations that keeps each frame of a stack once, if the data turns out to be stacked."""
 
+import copy
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +11,8 @@ import torch
 from backtrail.base.errors import UsageError
 from backtrail.base.machine import usable_memory
 from backtrail.base.state import Stateful
-from backtrail.nn.device import upload
+from backtrail.nn.device import to_host
+from backtrail.replay.pools import CodedPool, PlainPool, is_worth_coding
 
 BLANK, LOST = -1, -2  # in `back`: a frame of zeros, and a frame that no row holds
 MAX_STACK = 16
@@ -39,12 +43,21 @@ class FrameColumn(Stateful):
     is no stack after all and the column unpacks itself. So a wrong guess costs time, never data.
     """
 
-    state_fields = ("pool", "back", "whole", "last", "written")
+    state_fields = ("back", "whole", "last", "written")
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, size: int, lanes: int, stacked: bool, device: torch.device | None
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        size: int,
+        lanes: int,
+        stacked: bool,
+        device: torch.device | None,
+        reserved: int = 0,
     ) -> None:
+        """`reserved` is the memory that the rest of replay needs."""
         self.shape, self.dtype, self.size, self.lanes, self.device = shape, dtype, size, lanes, device
+        self.reserved = reserved
         self.history = shape[0] - 1 if stacked else 0  # how many earlier rows a row may lean on
         self.last = np.zeros((lanes, *shape), dtype)  # each lane's newest observation
         self.written = 0
@@ -52,17 +65,35 @@ class FrameColumn(Stateful):
 
     def _allocate(self, stacked: bool) -> None:
         self.stacked = stacked
-        shape = (self.size + 1, *self.shape[1:]) if stacked else (self.size, *self.shape)  # the extra frame is blank
-        self.pool: Any = np.zeros(shape, self.dtype)
-        if self.device is not None:
-            self.pool = torch.zeros(shape, dtype=torch.from_numpy(self.last).dtype, device=self.device)
+        self.pool = self._new_pool(is_worth_coding(self.shape[stacked:], self.dtype, self.device))
         self.back = np.zeros((self.size, self.shape[0]) if stacked else 0, np.int8)
         self.whole: dict[int, np.ndarray] = {}
 
+    def _new_pool(self, coded: bool) -> CodedPool | PlainPool:
+        shape, slots = self.shape[self.stacked :], self.size + self.stacked  # a stack's extra slot is a blank frame
+        if coded:
+            return CodedPool(shape, self.dtype, slots, self.lanes, self.reserved)
+        needed = slots * math.prod(shape) * self.last.itemsize
+        require_memory(needed + (self.reserved if self.device is None else 0), self.size, self.device)
+        return PlainPool(shape, self.dtype, slots, self.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        pool = self.pool.state_dict()
+        return {**super().state_dict(), **({"coded": pool} if isinstance(self.pool, CodedPool) else pool)}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Frames that were saved plain stay so. Coded ones are decoded only to go on a device."""
         if self.stacked and state["back"].shape == (0,):
             self._allocate(stacked=False)
         super().load_state_dict(state)
+        coded = "coded" in state
+        saved = self.pool if isinstance(self.pool, CodedPool) == coded else self._new_pool(coded)
+        saved.load_state_dict(state["coded"] if coded else state)
+        if coded and self.device is not None:
+            for slots in _in_blocks(self.size):
+                self.pool.put(slots, np.asarray(saved.take(slots)))
+        else:
+            self.pool = saved
 
     def differs_from_last(self, values: np.ndarray) -> np.ndarray:
         return (values != self.last).reshape(self.lanes, -1).any(1)
@@ -72,19 +103,19 @@ class FrameColumn(Stateful):
         if self.stacked:
             self._write_stacked(lanes, slots, values, first)
         else:
-            self._put(slots, values)
+            self.pool.put(slots, values)
         self.last[lanes] = values
 
     def read(self, slots: np.ndarray) -> Any:
         """An array, or a tensor if the column lives on a device: [*slots.shape, *shape]."""
         if not self.stacked:
-            return self._take(slots)
+            return self.pool.take(slots)
         back = self.back[slots]
         sources = np.where(back < 0, self.size, (slots[..., None] - back * np.int64(self.lanes)) % self.size)
-        values = self._take(sources)
+        values: Any = self.pool.take(sources)
         if self.whole:
             for index in map(tuple, np.argwhere((back == LOST).any(-1))):
-                values[index] = self._moved(self.whole[int(slots[index])])
+                values[index] = self.pool.moved(self.whole[int(slots[index])])
         return values
 
     def _write_stacked(self, lanes: np.ndarray | slice, slots: np.ndarray, values: np.ndarray, first: bool) -> None:
@@ -106,25 +137,17 @@ class FrameColumn(Stateful):
         for index in np.flatnonzero((back == LOST).any(1)):
             self.whole[int(slots[index])] = values[index].copy()
         self.back[slots] = back
-        self._put(slots, values[:, -1])
+        self.pool.put(slots, values[:, -1])
         self.written = max(self.written, int(slots.max()) + 1)
         if len(self.whole) > min(depth * self.lanes + self.written // 4, self.size // 2):
             self._unpack()
 
     def _unpack(self) -> None:
-        require_memory(self.size * self.last[0].nbytes, self.size, self.device)
-        packed = object.__new__(FrameColumn)
-        vars(packed).update(vars(self))
+        packed = copy.copy(self)
         self._allocate(stacked=False)
-        for start in range(0, self.written, 1024):
-            slots = np.arange(start, min(start + 1024, self.written))
-            self.pool[slots[0] : slots[-1] + 1] = packed.read(slots)
+        for slots in _in_blocks(self.written):
+            self.pool.put(slots, to_host(packed.read(slots)))
 
-    def _moved(self, array: np.ndarray) -> Any:
-        return array if self.device is None else upload(np.ascontiguousarray(array), self.device)
 
-    def _put(self, slots: np.ndarray, values: np.ndarray) -> None:
-        self.pool[self._moved(slots)] = self._moved(values)
-
-    def _take(self, slots: np.ndarray) -> Any:
-        return self.pool.take(slots, 0) if self.device is None else self.pool[self._moved(slots)]
+def _in_blocks(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + 1024, count)) for start in range(0, count, 1024))
