@@ -43,6 +43,15 @@ class Leaf:
             images = images.swapaxes(-1, -2).swapaxes(-2, -3)
         return images if images.ndim == 4 else images.reshape(-1, self.shape[0], *images.shape[-2:])
 
+    @property
+    def resized_shape(self) -> tuple[int, ...]:
+        """`given_shape`, with the sides at which an image is stored."""
+        if self.shape == self.given_shape:
+            return self.shape
+        if self.channels_last:
+            return *self.given_shape[:-3], *self.shape[1:], self.given_shape[-1]
+        return *self.given_shape[:-2], *self.shape[1:]
+
     def __str__(self) -> str:
         size = "x".join(map(str, self.given_shape))
         if self.kind == "category":
@@ -93,12 +102,26 @@ class ObservationLayout:
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.leaves)
 
-    def encode(self, batch: Any, t: int = 0) -> Arrays:
-        """`batch` is a list of observations, or Gymnasium's batched form. The result may share its memory."""
-        return tuple([_convert(leaf, self._checked(leaf, batch, t), t) for leaf in self.leaves])
+    def encode(self, batch: Any, t: int = 0, resized_ok: bool = False) -> Arrays:
+        """`batch` is a list of observations, or Gymnasium's batched form. The result may share its memory.
 
-    def _checked(self, leaf: Leaf, batch: Any, t: int) -> np.ndarray:
-        array = _as_array(leaf, self.column(batch, leaf.path))
+        With `resized_ok`, images may be of the size at which they are stored, as `decode` gives them.
+        """
+        return tuple([_convert(leaf, self._checked(leaf, batch, t, resized_ok), t) for leaf in self.leaves])
+
+    def decode(self, arrays: Sequence[np.ndarray]) -> Any:
+        """Stored arrays [N, ...] in Gymnasium's batched form, without any mask. Resized images stay resized."""
+        values = []
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            shape = leaf.resized_shape
+            if leaf.channels_last:
+                array = np.moveaxis(array.reshape(len(array), *shape[:-3], shape[-1], *shape[-3:-1]), -3, -1)
+            array = array + leaf.start if leaf.kind == "category" else array.reshape(len(array), *shape)
+            values.append(array.astype(_pick(self.space, leaf.path).dtype))
+        return self.nest(values)
+
+    def _checked(self, leaf: Leaf, batch: Any, t: int, resized_ok: bool) -> np.ndarray:
+        array = _as_array(leaf, self.column(batch, leaf.path), resized_ok)
         if array.dtype.kind != "f" and (leaf.kind == "category" or leaf.dtype != np.float32):
             return array
         largest = float(np.abs(array).max(initial=0))
@@ -206,13 +229,13 @@ def _as_image(leaf: Leaf, frame_size: int | None, resize_from: int) -> Leaf:
     return dataclasses.replace(leaf, shape=(frames * channels, height, width), channels_last=last)
 
 
-def _as_array(leaf: Leaf, column: Any) -> np.ndarray:
+def _as_array(leaf: Leaf, column: Any, resized_ok: bool) -> np.ndarray:
     try:
         array = np.asarray(column)
         shape = array.shape[1:] if array.ndim else None
     except ValueError:  # rows of different shapes
         shape = next(np.shape(row) for row in column if np.shape(row) != leaf.given_shape)
-    if shape != leaf.given_shape:
+    if shape != leaf.given_shape and not (resized_ok and shape == leaf.resized_shape):
         raise UsageError(
             f"Each observation{_name(leaf.path)} has shape {shape}, but the observation space says "
             f"{leaf.given_shape}. Correct the space, or check that batch_act gets a batch and act a single one."

@@ -4,6 +4,8 @@ import atexit
 import datetime
 import functools
 import os
+import time
+import uuid
 from typing import Any
 
 import torch
@@ -16,17 +18,30 @@ PATIENCE = datetime.timedelta(hours=2)  # the other ranks wait while rank 0 eval
 
 
 class Ranks(Group):
-    """Tensors on a GPU go over NCCL, and everything else over gloo."""
+    """Tensors go over NCCL if each rank's are on a GPU of its own, and otherwise over gloo."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._host = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._for_gpus: dist.ProcessGroup | None = None
+        self.restarts = max(self.gather(_own_restarts()))  # a node does not count a restart that another caused
 
     def average(self, tensors: list[Any]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])  # one exchange for all
-        self._exchange(dist.all_reduce, flat, group=None if flat.is_cuda else self._host)
+        group = self._gpu_group(flat.device) if flat.is_cuda else self._host
+        if group is self._host:
+            flat = flat.cpu()
+        self._exchange(dist.all_reduce, flat, group=group)
         for tensor, mean in zip(tensors, flat.div_(self.size).split([tensor.numel() for tensor in tensors])):
             tensor.copy_(mean.view(tensor.shape))
+
+    def _gpu_group(self, device: torch.device) -> Any:
+        """NCCL refuses two ranks on one GPU, and Windows has no NCCL."""
+        if self._for_gpus is None:
+            gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if dist.is_nccl_available() else None)
+            suits = None not in gpus and len(set(gpus)) == self.size
+            self._for_gpus = dist.new_group(backend="nccl", timeout=PATIENCE) if suits else self._host
+        return self._for_gpus
 
     def all(self, flag: bool) -> bool:
         flags = torch.tensor([int(flag)])
@@ -57,13 +72,40 @@ def current_group() -> Group:
         return Group()
     if not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-        # torchrun keeps its store over restarts, with the addresses of the ranks that died still in it.
-        store = dist.PrefixStore(f"attempt-{restarts()}", store)
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        store = dist.PrefixStore(_name_of_attempt(dist.PrefixStore("backtrail", store), rank, size), store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
     return Ranks()
 
 
+def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks now running agree on, and that no earlier ones had.
+
+    torchrun may keep its store over restarts, with the addresses of the ranks that died still in it, and each node
+    counts restarts for itself. So each rank asks under a fresh name of its own, and rank 0 answers with its name.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"asking/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.set(f"heard/{name}/{rank}", "yes")
+        return name
+    waiting, deadline = list(range(1, size)), time.monotonic() + PATIENCE.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"heard/{name}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise BacktrailError(f"Ranks {waiting} never started. Check that torchrun runs on each node.")
+        for other in waiting:
+            if store.check([f"asking/{other}"]):
+                store.set(f"answer/{store.get(f'asking/{other}').decode()}", name)
+        time.sleep(0.02)
+    return name
+
+
 def restarts() -> int:
+    """How often torchrun has restarted the ranks. All of them get the same answer."""
+    group = current_group()
+    return group.restarts if isinstance(group, Ranks) else _own_restarts()
+
+
+def _own_restarts() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))

@@ -1,9 +1,24 @@
 """Ctrl-C and SIGTERM, put off until the run is at a point where it can be saved."""
 
 import signal
+import subprocess
+import sys
 import threading
 from types import FrameType
 from typing import Any
+
+from backtrail.base.machine import STOP_SIGNALS
+
+# On Windows, SIGTERM kills at once. Ctrl-Break can be caught, but only a process with its own group can be sent it.
+if sys.platform == "win32":
+    STOPPABLE, _STOP = subprocess.CREATE_NEW_PROCESS_GROUP, signal.CTRL_BREAK_EVENT
+else:
+    STOPPABLE, _STOP = 0, signal.SIGTERM
+
+
+def ask_to_stop(process: subprocess.Popen) -> None:
+    """Let a run save and exit. It must have been started with `creationflags=STOPPABLE`."""
+    process.send_signal(_STOP)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,7 +39,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *error: object) -> None:

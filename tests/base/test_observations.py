@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from backtrail.base.images import resize
@@ -56,3 +57,66 @@ def test_resizing_takes_the_mean_of_each_block(factor):
 def test_a_category_outside_its_space_is_refused():
     with pytest.raises(ValueError, match="Environment 1 gave the observation 2 at step 7"):
         ObservationLayout(spaces.Discrete(3, start=-1)).encode([0, 2], 7)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [NESTED, *(spaces.Box(0, 255, shape, np.uint8) for shape in ((20, 24), (4, 9, 8, 3), (2, 3, 8, 9), (9, 8, 3)))],
+)
+def test_decoding_gives_back_what_the_environment_gave(space):
+    rows, layout = [space.sample() for _ in range(2)], ObservationLayout(space, read_as="auto")
+    batch = concatenate(space, rows, create_empty_array(space, 2))
+    assert data_equivalence(layout.decode(layout.encode(rows)), batch, exact=True)
+
+
+@pytest.mark.parametrize(("given", "decoded"), [((60, 50), (42, 42)), ((2, 60, 50, 3), (2, 42, 42, 3))])
+def test_resized_frames_can_be_decoded_and_stored_again(given, decoded):
+    layout = ObservationLayout(spaces.Box(0, 255, given, np.uint8), frame_size=42, resize_from=32, read_as="auto")
+    stored = layout.encode([layout.space.sample()])
+    assert layout.decode(stored).shape == (1, *decoded)
+    np.testing.assert_array_equal(layout.encode(layout.decode(stored), resized_ok=True)[0], stored[0])
+    with pytest.raises(ValueError, match="observation space says"):
+        layout.encode(layout.decode(stored))
+
+
+def test_a_stack_of_colour_frames_has_each_frames_channels_in_turn():
+    space = spaces.Box(0, 255, (2, 9, 8, 3), np.uint8)
+    obs = space.sample()
+    (stored,) = ObservationLayout(space, read_as="auto").encode([obs])
+    np.testing.assert_array_equal(stored[0], [obs[frame, :, :, colour] for frame in range(2) for colour in range(3)])
+
+
+@pytest.mark.parametrize(
+    ("space", "read_as", "text"),
+    [
+        (spaces.Box(-np.inf, np.inf, (32, 32)), "auto", "a vector of 1024 (flattened from 32x32)"),
+        (spaces.Box(-10, 10, (60, 20)), "auto", "a vector of 1200 (flattened from 60x20)"),
+        (spaces.Box(-np.inf, np.inf, (4, 32, 32)), "auto", "a vector of 4096 (flattened from 4x32x32)"),
+        (spaces.Box(-np.inf, np.inf, (32, 32)), "shape", "an image of 1 channel, 32x32 (from 32x32)"),
+        (spaces.Box(0, 1, (32, 32)), "auto", "an image of 1 channel, 32x32 (from 32x32)"),
+        (spaces.Box(-np.inf, np.inf, (3, 64, 64)), "auto", "an image of 3x64x64"),
+        (spaces.Box(0, 1, (4, 96, 96, 3)), "auto", "an image of 12 channels, 96x96 (from 4x96x96x3)"),
+        (spaces.Box(0, 1, (4, 96, 96, 3)), "shape", "a vector of 110592 (flattened from 4x96x96x3)"),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), "vector", "a vector of 147 (flattened from 7x7x3), divided by 255"),
+        (spaces.Box(-1, 1, (6, 7)), "image", "an image of 1 channel, 6x7 (from 6x7)"),
+        (
+            spaces.Dict(a=spaces.Discrete(3), b=spaces.MultiBinary(2)),
+            "auto",
+            "['a'] a category of 3; ['b'] a vector of 2",
+        ),
+    ],
+)
+def test_how_a_space_is_read(space, read_as, text):
+    assert str(ObservationLayout(space, read_as=read_as)) == text
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_large_inputs_draw_one_warning(dtype, recwarn):
+    layout = ObservationLayout(spaces.Dict(price=spaces.Box(-(10**6), 10**6, (1,), dtype)))
+    layout.encode([{"price": dtype([5])}])
+    assert not recwarn
+    for _ in range(2):
+        layout.encode([{"price": dtype([-30_000])}])
+    assert len(recwarn) == 1 and "['price'] has values as large as 3e+04" in str(recwarn[0].message)
+    with pytest.raises(FloatingPointError):
+        layout.encode([{"price": [np.inf]}])
