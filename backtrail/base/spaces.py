@@ -31,7 +31,7 @@ def readable(space: Any, warn: bool = True) -> Any:
     kept = _without_unreadable(space, "", left_out)
     if warn and left_out:
         warnings.warn(
-            f"The agent does not see the observation's {' or '.join(left_out)}. "
+            f"The agent does not see the observation's field {' or '.join(left_out)}. "
             f"If the task needs that, encode it in a wrapper as a {SUPPORTED}.",
             stacklevel=1,
         )
@@ -51,7 +51,7 @@ def _without_unreadable(space: Any, path: str, left_out: list[str]) -> Any:
         return spaces.Tuple([spaces.Tuple(()) if item is None else item for item in items])
     if not path or isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return space
-    left_out.append(f"field {path}, a {type(space).__name__}")
+    left_out.append(f"{path} ({type(space).__name__})")
     return None
 
 

@@ -1,12 +1,18 @@
 """A ready Gymnasium vector environment, in any autoreset mode, behind our interface."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from backtrail.base.actions import flat_flags
+from backtrail.base.observations import MASK_KEY
 from backtrail.envs.base import Envs, Info, Seeds, Step
+from backtrail.envs.local import plays_atari
 
 
 class ReadyEnvs(Envs):
@@ -23,7 +29,11 @@ class ReadyEnvs(Envs):
         mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._is_ale = type(envs).__name__ == "AtariVectorEnv"
-        self.is_atari = None
+        inner = envs.unwrapped
+        self.is_atari = _plays_atari(inner)
+        self._masks_of: Callable[[], Any] | None = getattr(envs, "action_masks", getattr(inner, "action_masks", None))
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "action_masks")):
+            self._masks_of = functools.partial(inner.call, "action_masks")
         resets_singly = self._is_ale or type(envs) is SyncVectorEnv
         resets_singly |= type(envs) is AsyncVectorEnv and envs.shared_memory
         self._resets_by_mask = self.mode is AutoresetMode.DISABLED or (
@@ -39,12 +49,13 @@ class ReadyEnvs(Envs):
             seed %= 2**31 - self.num_envs  # it counts up from this one
         if not partial:
             self.idle = None
-            self._latest = copy.deepcopy(self.envs.reset(seed=seed))
+            obs, info = self.envs.reset(seed=seed)
+            self._latest = copy.deepcopy(obs), _overlay({}, self._with_masks(info), mask)
         elif mask.any() and self._resets_by_mask:
             obs, info = self.envs.reset(
                 seed=None if self.reseed_after is None else seed, options={"reset_mask": mask.copy()}
             )
-            self._latest = copy.deepcopy(obs), _overlay(self._latest[1], info, mask)
+            self._latest = copy.deepcopy(obs), _overlay(self._latest[1], self._with_masks(info), mask)
         elif mask.any() and self.may_idle:
             self.idle = mask.copy()
             if "action_mask" in self._latest[1]:  # the action will be ignored, but one must be legal
@@ -52,6 +63,11 @@ class ReadyEnvs(Envs):
             if isinstance(self._latest[0], dict) and "action_mask" in self._latest[0]:
                 self._latest[0]["action_mask"][mask] = 1
         return self._latest
+
+    def _with_masks(self, info: Info) -> Info:
+        if self._masks_of is None or MASK_KEY in info:
+            return info
+        return {**info, MASK_KEY: np.array([flat_flags(row) for row in self._masks_of()])}
 
     def _send(self, actions: Any) -> None:
         self._actions = actions
@@ -61,13 +77,23 @@ class ReadyEnvs(Envs):
         self.idle = None
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended = terminated | truncated
-        self._latest = obs, info = copy.deepcopy(obs), _overlay({}, info, ended | True)
+        self._latest = obs, info = copy.deepcopy(obs), _overlay({}, self._with_masks(info), ended | True)
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             obs = copy.deepcopy(obs)
             for lane in np.flatnonzero(ended).tolist():
                 _set_row(obs, lane, info["final_obs"][lane])
             info = _overlay(info, info.get("final_info", {}), ended)
+            if self._masks_of is not None and MASK_KEY not in info.get("final_info", {}):
+                info[MASK_KEY][ended] = True  # the method already speaks of the next episode
         return obs, np.array(reward, np.float64), terminated, truncated, info
+
+
+def _plays_atari(envs: VectorEnv) -> bool | None:
+    if isinstance(envs, SyncVectorEnv):
+        return plays_atari(envs.envs[0])
+    if isinstance(envs, AsyncVectorEnv):
+        return all(envs.call("has_wrapper_attr", "ale"))
+    return isinstance(envs, AtariVectorEnv) or None
 
 
 def _overlay(old: Info, new: Info, lanes: np.ndarray) -> Info:

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +63,16 @@ def _call(wrap: Callable[..., Any], call: WrapperCall, env: object) -> object:
 
 
 def as_wrapper(wrapper: str | Wrapper) -> Wrapper:
-    return WrapperCall.parse(wrapper).load() if isinstance(wrapper, str) else wrapper
+    if isinstance(wrapper, str):
+        return WrapperCall.parse(wrapper).load()
+    try:
+        inspect.signature(wrapper).bind(None)
+    except TypeError as error:
+        raise UsageError(
+            f"The wrapper {wrapper!r} cannot be called with just an environment: {error}. "
+            "Give its other arguments with functools.partial."
+        ) from None
+    return wrapper
 
 
 class Flicker(gymnasium.ObservationWrapper):

@@ -8,6 +8,7 @@ import xxhash
 from backtrail.base.seeding import derive_seed
 from backtrail.base.state import Stateful
 from backtrail.envs.base import Envs, Seeds
+from backtrail.envs.normalisers import Normalisers, Statistics
 from backtrail.run.hooks import Episode
 from backtrail.run.player import Player
 
@@ -28,6 +29,9 @@ class Trail(Stateful):
         self.seedings = np.zeros(envs.num_envs, np.int64)
         self.since_seeding = np.zeros(envs.num_envs, np.int64)
         self.taken = 0
+        self.normalisers = Normalisers(envs)
+        self._by_lane = envs.reseed_after is not None and self.normalisers.copies == envs.num_envs
+        self._at_seeding: list[Statistics] = [{} for _ in range(envs.num_envs)] if self._by_lane else []
         shape, dtype = envs.record_spec()
         self._actions = np.zeros((LONGEST, envs.num_envs, *shape), dtype)
 
@@ -35,7 +39,9 @@ class Trail(Stateful):
         """Begin fresh episodes everywhere."""
         self.seedings += 1
         self.since_seeding[:] = 0
-        self.player.reset(self._seeds(np.ones(self.envs.num_envs, bool)))
+        everywhere = np.ones(self.envs.num_envs, bool)
+        self._note_statistics(everywhere)
+        self.player.reset(self._seeds(everywhere))
 
     def step(self, agent: Any, t: int, ranks: int) -> tuple[int, list[Episode]]:
         """One step of training from step count `t`. Returns the new count, and the episodes that ended."""
@@ -57,28 +63,52 @@ class Trail(Stateful):
         reseeded = ended & (envs.reseed_after is not None and self.since_seeding >= envs.reseed_after)
         self.seedings += reseeded
         self.since_seeding[reseeded] = 0
+        self._note_statistics(reseeded)
         player.reset(self._seeds(reseeded), ended)
         return t, episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "actions": self._actions[self._needed()], "fingerprint": self._fingerprint()}
+        state = {**super().state_dict(), "actions": self._actions[self._needed()], "fingerprint": self._fingerprint()}
+        if self.normalisers:
+            now = [self.normalisers.snapshot(index) for index in range(self.normalisers.copies)]
+            state["normalisers"] = {"at_seeding": list(self._at_seeding), "now": now}
+        return state
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Retrace the steps to `state`. False if the environments did not end up where they were."""
         self.load_state_dict(state)
-        if self.since_seeding.max() > LONGEST:
-            return False
-        player, rows = self.player, self._needed()
+        statistics = state.get("normalisers", {"at_seeding": self._at_seeding, "now": []})
+        self._at_seeding = list(statistics["at_seeding"]) if self._by_lane else []
+        arrived = self.since_seeding.max() <= LONGEST and self._retrace(state)
+        for index, snapshot in enumerate(statistics["now"][: self.normalisers.copies]):
+            self.normalisers.restore(index, snapshot)
+        return bool(arrived)
+
+    def _retrace(self, state: dict[str, Any]) -> bool:
+        player, rows, everywhere = self.player, self._needed(), np.ones(self.envs.num_envs, bool)
         self._actions[rows] = np.asarray(state["actions"])
-        player.reset(self._seeds(np.ones(self.envs.num_envs, bool)))
+        self._rewind_statistics(everywhere)
+        player.reset(self._seeds(everywhere))
         # The environments step together, so each waits, playing anything legal, until its own trail starts.
         for left, row in zip(range(len(rows) - 1, -1, -1), rows):
             action = self.envs.from_record(self._actions[row], player.obs, player.mask)
             starting = self.since_seeding == left
             which = player.step(action) | starting
             if which.any():
+                self._rewind_statistics(starting)
                 player.reset(self._seeds(starting), which)
         return self._fingerprint() == state["fingerprint"]
+
+    def _note_statistics(self, which: np.ndarray) -> None:
+        """A normalising wrapper outlasts a seeding, so what it knew then is part of the trail."""
+        if self._by_lane:
+            for lane in np.flatnonzero(which).tolist():
+                self._at_seeding[lane] = self.normalisers.snapshot(lane)
+
+    def _rewind_statistics(self, which: np.ndarray) -> None:
+        for lane, snapshot in enumerate(self._at_seeding):
+            if which[lane]:
+                self.normalisers.restore(lane, snapshot)
 
     def _needed(self) -> np.ndarray:
         return np.arange(self.taken - min(int(self.since_seeding.max()), LONGEST), self.taken) % LONGEST

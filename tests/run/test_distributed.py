@@ -1,23 +1,37 @@
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tests.run.two_ranks import one_update
-from tests.toys import python
+from tests.toys import start
 
 
-def test_two_real_ranks_on_loopback(tmp_path):
+def test_two_nodes_on_loopback(tmp_path):
     """One launch serves all the claims, because starting ranks takes longer than they do."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    nodes = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=1", "--local-addr=127.0.0.1"]
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
-    python("-m", "torch.distributed.run", *launch, "tests/run/two_ranks.py", tmp_path, env=loopback)
+    command = ["-m", "torch.distributed.run", *nodes, *meeting]
+    launchers = [
+        start(*command, f"--rdzv-conf=is_host={host}", "tests/run/two_ranks.py", tmp_path, env=loopback)
+        for host in (1, 0)
+    ]
+    try:
+        with ThreadPoolExecutor() as pool:
+            outputs = list(pool.map(lambda launcher: launcher.communicate(timeout=400), launchers))
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    assert [launcher.returncode for launcher in launchers] == [0, 0], outputs
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
 
+    assert sorted([first["restarts"], second["restarts"]]) == [0, 1], "only one node counted the restart"
     assert not torch.equal(first["replay"], second["replay"]), "each rank has its own environments"
     for name in ("killed", "alone", "learner"):
         assert torch.equal(first[name], second[name]), "the ranks hold identical weights"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import backtrail as bt
-from backtrail.run.distributed import current_group
+from backtrail.run.distributed import current_group, restarts
 from tests.toys import SMALL, train, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
@@ -42,11 +42,14 @@ def one_update(name, lanes, group=None):
 
 
 def main(out):
-    group, found = current_group(), {}
+    group, found = current_group(), {"restarts": int(os.environ["TORCHELASTIC_RESTART_COUNT"])}
 
     def die_once(envs, agent, t):
-        if group.rank == 1 and t >= 500 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if t >= 500 and not restarts():
+            if group.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.pause()  # so its launcher restarts it for the other node's sake, which it does not count
         steps.append(t)
 
     for name in ("killed", "alone"):
