@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from backtrail.base.observations import Leaf, ObservationLayout
+from backtrail.kernels.hooks import is_traced, is_watched
+from backtrail.kernels.sparse_convolution import convolve
 
 SMALL_FRAME = 42
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
@@ -40,6 +42,30 @@ class Pixels(nn.Module):
         in_bf16 = x.dtype == torch.uint8 and x.is_cpu and torch.is_autocast_enabled("cpu")
         x = x.bfloat16() if in_bf16 else x.float()  # bf16 holds bytes and their differences exactly
         return (x.sub_(self.background.to(x.dtype)) if self.centred else x).mul_(self.gain)
+
+
+class SkipsBackground:
+    """A module that can convolve the background once for a whole batch, once `use_fast_paths` lets it."""
+
+    skips_background = False
+
+
+class ImageEncoder(nn.Sequential, SkipsBackground):
+    """`Pixels`, and the layers after it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.skips_background or is_traced():
+            return super().forward(x)
+        pixels, *layers = self
+        if type(pixels) is Pixels and not is_watched([pixels]):
+            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain)
+            x, count = done or (pixels(x), 0)
+        else:
+            x = pixels(x)
+            x, count = convolve(layers, x) or (x, 0)
+        for layer in layers[count:]:
+            x = layer(x)
+        return x
 
 
 class FlattenChannelsLast(nn.Module):
@@ -114,6 +140,13 @@ class BuiltinTorso(nn.Module):
         }
 
 
+def use_fast_paths(network: nn.Module) -> None:
+    """Let every part of the network that reads images skip their background."""
+    for module in network.modules():
+        if isinstance(module, SkipsBackground):
+            module.skips_background = True
+
+
 def width_of_images(layout: ObservationLayout) -> int:
     """The shorter side of the largest image as it is stored, or 0 where there is none."""
     return max((min(leaf.shape[1:]) for leaf in layout.leaves if leaf.kind == "image"), default=0)
@@ -123,7 +156,7 @@ def blank(leaf: Leaf, *batch_shape: int) -> Tensor:
     return torch.from_numpy(np.zeros((*batch_shape, *leaf.shape), leaf.dtype))
 
 
-def _convolutions(leaf: Leaf, model: str) -> nn.Sequential:
+def _convolutions(leaf: Leaf, model: str) -> ImageEncoder:
     channels = leaf.shape[0]
     layers: list[nn.Module] = []
     if model == "impala":
@@ -135,7 +168,7 @@ def _convolutions(leaf: Leaf, model: str) -> nn.Sequential:
                 Residual(width),
             ]
             channels = width
-        return nn.Sequential(Pixels(leaf, centred=False), *layers, nn.ReLU(), FlattenChannelsLast())
+        return ImageEncoder(Pixels(leaf, centred=False), *layers, nn.ReLU(), FlattenChannelsLast())
     is_screen = min(leaf.shape[1:]) >= SMALL_FROM
     # Each is (channels, kernel, stride).
     if model == "nature":
@@ -145,4 +178,4 @@ def _convolutions(leaf: Leaf, model: str) -> nn.Sequential:
     for width, kernel, stride in plan:
         layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU(True)]
         channels = width
-    return nn.Sequential(Pixels(leaf, centred=model == "small" and is_screen), *layers, FlattenChannelsLast())
+    return ImageEncoder(Pixels(leaf, centred=model == "small" and is_screen), *layers, FlattenChannelsLast())

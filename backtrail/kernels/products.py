@@ -1,0 +1,142 @@
+"""Matrix products over chosen rows, read and written in place, with no gathered copy."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from backtrail.kernels.jit import jit
+from backtrail.kernels.taps import WIDTH
+
+PAIRS_AT_ONCE = 64  # few enough for their rows to stay in the first-level cache
+
+# numba does not keep sums in vector registers by itself, so it is given a vector type and three operations on it.
+_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+
+
+class Vector(types.Type):
+    """WIDTH floats, which LLVM spreads over whatever vector registers the CPU has."""
+
+
+_vector = Vector("backtrail_vector")
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.bitcast(builder.gep(data, [values[1]]), _FLOATS.as_pointer())
+
+
+@intrinsic
+def _load_vector(_: Any, array: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4, typ=_FLOATS)
+
+    return _vector(array, types.intp), generate
+
+
+@intrinsic
+def _store_vector(_: Any, array: Any, start: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values), align=4)
+
+    return types.void(array, types.intp, _vector), generate
+
+
+@intrinsic
+def _add_multiple(_: Any, array: Any, index: Any, vector: Any, total: Any) -> Any:
+    """total + array.flat[index] * vector"""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, values), ir.FloatType().as_pointer())
+        one = builder.insert_element(_FLOATS(None), builder.load(address), ir.IntType(32)(0))
+        spread = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), WIDTH)(None))
+        return builder.fadd(builder.fmul(spread, values[2], flags=["contract"]), values[3], flags=["contract"])
+
+    return _vector(array, types.intp, _vector, _vector), generate
+
+
+load: Any = _load_vector
+store: Any = _store_vector
+add_multiple: Any = _add_multiple
+
+
+@jit
+def _multiply(
+    out: np.ndarray,
+    out_i: np.ndarray,
+    a: np.ndarray,
+    a_i: np.ndarray,
+    a_k: np.ndarray,
+    b: np.ndarray,
+    b_k: np.ndarray,
+) -> None:
+    """out.flat[out_i[i] + j] += the sum over k of a.flat[a_i[i] + a_k[k]] * b.flat[b_k[k] + j], for each column j.
+
+    It takes four values of i at a time. Where fewer are left it repeats the last, which writes the same sum again.
+    """
+    last = len(out_i) - 1
+    for i0 in range(0, len(out_i), 4):
+        i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
+        a0, a1, a2, a3 = a_i[i0], a_i[i1], a_i[i2], a_i[i3]
+        for j in range(0, out.shape[1], WIDTH):
+            o0, o1, o2, o3 = out_i[i0] + j, out_i[i1] + j, out_i[i2] + j, out_i[i3] + j
+            sum0, sum1, sum2, sum3 = load(out, o0), load(out, o1), load(out, o2), load(out, o3)
+            for k in range(len(a_k)):
+                at, row = a_k[k], load(b, b_k[k] + j)
+                sum0 = add_multiple(a, a0 + at, row, sum0)
+                sum1 = add_multiple(a, a1 + at, row, sum1)
+                sum2 = add_multiple(a, a2 + at, row, sum2)
+                sum3 = add_multiple(a, a3 + at, row, sum3)
+            store(out, o0, sum0)
+            store(out, o1, sum1)
+            store(out, o2, sum2)
+            store(out, o3, sum3)
+
+
+@jit
+def through_taps(
+    out: np.ndarray,
+    out_starts: np.ndarray,
+    inputs: np.ndarray,
+    in_starts: np.ndarray,
+    bounds: np.ndarray,
+    matrix: np.ndarray,
+    matrix_starts: np.ndarray,
+    columns: np.ndarray,
+    tap_bounds: np.ndarray,
+    to_matrix: bool,
+) -> None:
+    """For each tap's pairs of rows, add the input row times that tap's rows of `matrix` to the output row.
+
+    With `to_matrix`, `out` holds the gradient of that output, and the gradient of `matrix` is added to `matrix`.
+    """
+    for group in range(len(bounds) - 1):
+        for tap in range(len(tap_bounds) - 1):
+            own, end = slice(tap_bounds[tap], tap_bounds[tap + 1]), bounds[group + 1, tap]
+            for first in range(bounds[group, tap], end, PAIRS_AT_ONCE):
+                pairs = slice(first, min(first + PAIRS_AT_ONCE, end))
+                if to_matrix:
+                    _multiply(
+                        matrix, matrix_starts[own], inputs, columns[own], in_starts[pairs], out, out_starts[pairs]
+                    )
+                else:
+                    _multiply(
+                        out, out_starts[pairs], inputs, in_starts[pairs], columns[own], matrix, matrix_starts[own]
+                    )
+
+
+@jit
+def transpose(filters: np.ndarray, order: np.ndarray, matrix: np.ndarray, back: bool) -> None:
+    """Set `matrix` to `filters[:, order].T`, or with `back` the other way round."""
+    for first in range(0, len(filters), WIDTH):
+        some = filters[first:]
+        for row in range(len(order)):
+            column, line = order[row], matrix[row, first:]
+            for j in range(WIDTH):
+                if back:
+                    some[j, column] = line[j]
+                else:
+                    line[j] = some[j, column]

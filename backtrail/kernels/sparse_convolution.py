@@ -1,0 +1,141 @@
+"""Convolutions that spend no arithmetic on the background.
+
+A convolution is linear, so `conv(x) = conv(background) + conv(x - background)`. The first term is one image for the
+whole batch, and the second is zero but for the few cells near something that moves. After a ReLU the output is again
+a background and a few cells that differ from it, so the same holds for every layer of a stack. The background is
+taken from the batch itself, and nothing is kept from one call to the next.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from backtrail.kernels.hooks import is_plain_data, is_watched
+from backtrail.kernels.taps import WIDTH, Layer
+
+if TYPE_CHECKING:
+    from backtrail.kernels.tables import Pass
+
+SMALLEST_SIDE = 32  # of a frame. On a smaller one, most cells touch whatever moves.
+# Past this share of the plain arithmetic, PyTorch's own convolutions are as fast on one thread in fp32.
+MOST_WORK = 0.9
+BF16_SPEEDUP, THREAD_SCALING = 2.5, 0.75  # how much faster they are in bf16, and the power of the thread count
+
+
+class Leading(NamedTuple):
+    """The unpadded convolutions that a list of modules begins with, each with or without a ReLU."""
+
+    modules: int  # how many there are
+    layers: tuple[Layer, ...]
+    parameters: list[Tensor]  # each layer's weight and bias
+
+
+def convolve(
+    modules: Sequence[nn.Module], frames: Tensor, centre: Tensor | None = None, gain: float = 1.0
+) -> tuple[Tensor, int] | None:
+    """What the first few `modules` make of `(frames - centre) * gain`, channels-last, and how many they are.
+
+    `frames` [B, C, H, W] are bytes or floats. Returns None where PyTorch must run the modules, or would be as fast.
+    """
+    if not _is_readable(frames, centre):
+        return None
+    count, layers, parameters = _leading(modules, *frames.shape[1:])
+    if not count or is_watched(modules[:count]):
+        return None
+    from backtrail.kernels.tables import Pass
+
+    work = Pass(frames.contiguous().numpy(), layers)
+    rival = torch.get_num_threads() ** THREAD_SCALING * (BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1)
+    if not work.plan(MOST_WORK / rival):
+        return None
+    if not torch.is_grad_enabled():
+        return _forward(work, centre, gain, parameters), count
+    return _Convolutions.apply(work, layers, frames, centre, gain, *parameters), count
+
+
+def _is_readable(frames: Tensor, centre: Tensor | None) -> bool:
+    """The loops check no bounds, so shapes are checked here and in `_leading`. PyTorch is left to name a misfit."""
+    if not is_plain_data(frames) or frames.ndim != 4 or frames.dtype not in (torch.uint8, torch.float32):
+        return False
+    batch, *shape = frames.shape
+    if batch < 2 or min(shape[1:]) < SMALLEST_SIDE:
+        return False
+    return centre is None or (is_plain_data(centre) and centre.dtype == torch.float32 and centre.shape == (1, *shape))
+
+
+def _leading(modules: Sequence[nn.Module], channels: int, height: int, width: int) -> Leading:
+    layers: list[Layer] = []
+    parameters: list[Any] = []
+    count, side = 0, min(height, width)
+    while count < len(modules) and type(module := modules[count]) is nn.Conv2d:
+        weight, bias, kernel, stride = module.weight, module.bias, module.kernel_size[0], module.stride[0]
+        plain = module.padding in ((0, 0), "valid") and module.dilation == (1, 1) and module.groups == 1
+        if not (plain and module.stride == (stride, stride) and _is_trained_here(weight) and _is_trained_here(bias)):
+            break
+        shape = weight.shape
+        if shape[1:] != (channels, kernel, kernel) or shape[0] % WIDTH or kernel > side:
+            break
+        rectified = count + 1 < len(modules) and type(modules[count + 1]) is nn.ReLU
+        channels, side, count = shape[0], (side - kernel) // stride + 1, count + 1 + rectified
+        layers.append(Layer(channels, kernel, stride, rectified))
+        parameters += weight, bias
+    return Leading(count, tuple(layers), parameters)
+
+
+def _is_trained_here(parameter: Tensor | None) -> bool:
+    """Whether it is an ordinary parameter on the CPU, and not frozen while others learn."""
+    if type(parameter) is not nn.Parameter or parameter.dtype != torch.float32 or not parameter.is_cpu:
+        return False
+    return parameter.requires_grad or not torch.is_grad_enabled()
+
+
+def _filters(parameters: Sequence[Tensor]) -> list[np.ndarray]:
+    weights = [weight.numpy(force=True) for weight in parameters[::2]]
+    return [np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).reshape(len(weight), -1) for weight in weights]
+
+
+def _forward(work: "Pass", centre: Tensor | None, gain: float, parameters: Sequence[Tensor]) -> Tensor:
+    flat_centre = np.zeros(len(work.background), np.float32) if centre is None else centre.numpy().ravel()
+    out = work.forward(_filters(parameters), [bias.numpy(force=True) for bias in parameters[1::2]], flat_centre, gain)
+    return torch.from_numpy(out.transpose(0, 3, 1, 2))
+
+
+class _Convolutions(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        work: "Pass",
+        layers: tuple[Layer, ...],
+        frames: Tensor,
+        centre: Tensor | None,
+        gain: float,
+        *parameters: Tensor,
+    ) -> Tensor:
+        ctx.work, ctx.layers, ctx.gain = work, layers, gain
+        ctx.save_for_backward(frames, centre, *parameters)
+        return _forward(work, centre, gain, parameters)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        frames, centre, *parameters = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_plain_data(grad):  # a derivative of this gradient may be wanted
+            with torch.enable_grad():
+                out = _plain(ctx.layers, (frames.float() if centre is None else frames - centre) * ctx.gain, parameters)
+            return (None,) * 5 + torch.autograd.grad(out, parameters, grad, create_graph=torch.is_grad_enabled())
+        found = ctx.work.backward(_filters(parameters), np.ascontiguousarray(grad.numpy().transpose(0, 2, 3, 1)))
+        for index, layer in enumerate(ctx.layers):
+            found[2 * index] = (
+                found[2 * index].reshape(layer.channels, layer.kernel, layer.kernel, -1).transpose(0, 3, 1, 2)
+            )
+        return (None,) * 5 + tuple(map(torch.from_numpy, found))
+
+
+def _plain(layers: tuple[Layer, ...], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    for layer, weight, bias in zip(layers, parameters[::2], parameters[1::2]):
+        x = functional.conv2d(x, weight, bias, layer.stride)
+        x = x.relu() if layer.rectified else x
+    return x

@@ -1,0 +1,131 @@
+"""A stack of convolutions on tables of cells, forwards and backwards. `sparse_convolution` has the idea."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from backtrail.kernels import cells
+from backtrail.kernels.jit import jit
+from backtrail.kernels.products import through_taps, transpose
+from backtrail.kernels.taps import Layer, Taps, stack_of
+
+
+class Pairs(NamedTuple):
+    """The rows that one convolution links. `cells.link` describes the arrays."""
+
+    rows: np.ndarray
+    images: np.ndarray
+    positions: np.ndarray
+    in_starts: np.ndarray
+    out_starts: np.ndarray
+    bounds: np.ndarray
+
+
+class Pass:
+    """One batch on its way through the layers. Making it finds what differs from the background.
+
+    Filters are contiguous arrays [out channels, k × k × in channels].
+    """
+
+    def __init__(self, frames: np.ndarray, layers: tuple[Layer, ...]) -> None:
+        count, channels, height, width = frames.shape
+        self.frames, self.stack = frames.reshape(count, -1), stack_of(channels, height, width, layers)
+        ballots = np.empty((4, self.frames.shape[1]), frames.dtype)
+        cells.vote(self.frames, ballots)
+        self.background, corners, block = ballots[3], self.stack.corners, layers[0].stride
+        owners = np.empty((2, (count + 1) * len(corners)), np.uint32)
+        marks = np.zeros((3, (height + block) * width), np.uint8)
+        found = cells.find_changes(self.frames, self.background, corners, width, block, marks, owners[0], owners[1])
+        self.images, self.positions = owners[0, :found], owners[1, :found]
+        self.pairs: list[Pairs] = []
+        self.tape: list[tuple[np.ndarray, np.ndarray]] = []  # each layer's input, and its output before the ReLU
+
+    def plan(self, most: float) -> bool:
+        """Link the cells of every layer, unless that leads to more than this share of the plain multiplications."""
+        count, images, positions = len(self.frames), self.images, self.positions
+        if len(images) > most * count * len(self.stack.corners):  # the share only grows from layer to layer
+            return False
+        work = 0
+        for taps in self.stack.convolutions:
+            self.pairs.append(pairs := _link(images, positions, count, taps))
+            images, positions = pairs.images, pairs.positions
+            work += int((pairs.bounds[-1] - pairs.bounds[0]).dot(taps.work))
+        return work <= most * count * self.stack.plain_work
+
+    def forward(
+        self, filters: Sequence[np.ndarray], biases: Sequence[np.ndarray], centre: np.ndarray, gain: float
+    ) -> np.ndarray:
+        """[B, H, W, C], from `(frames - centre) * gain`. `centre` is flat."""
+        stack, scale = self.stack, np.float32(gain)
+        table = _table(len(self.images), len(stack.offsets))
+        cells.read_changes(
+            self.frames,
+            self.background,
+            centre,
+            scale,
+            stack.corners,
+            stack.offsets,
+            self.images,
+            self.positions,
+            table,
+        )
+        for taps, pairs, weights, bias in zip(stack.convolutions, self.pairs, filters, biases):
+            shared, channels = pairs.rows.shape[1], len(bias)
+            sums, matrix = _zeros(len(pairs.images), channels), _table(len(taps.order), channels)
+            sums[:shared] = bias
+            transpose(weights, taps.order, matrix, False)
+            through_taps(sums, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, False)
+            self.tape.append((table, sums))
+            table = sums
+            if taps.layer.rectified:
+                table = _table(len(sums), channels)
+                cells.rectify(sums, pairs.positions, shared, table)
+        out = np.empty((len(self.frames), shared, channels), np.float32)
+        cells.spread(table, pairs.rows, out)
+        return out.reshape(-1, taps.out_height, taps.out_width, channels)
+
+    def backward(self, filters: Sequence[np.ndarray], out_grad: np.ndarray) -> list[np.ndarray]:
+        """The gradient of each layer's filters and bias in turn, given that of the output [B, H, W, C]."""
+        grad = _zeros(*self.tape[-1][1].shape)
+        cells.spread_backward(out_grad.reshape(len(out_grad), -1, grad.shape[1]), self.pairs[-1].rows, grad)
+        found: list[np.ndarray] = []
+        for depth in reversed(range(len(filters))):
+            taps, pairs, (table, sums) = self.stack.convolutions[depth], self.pairs[depth], self.tape[depth]
+            shared, channels = pairs.rows.shape[1], taps.layer.channels
+            if taps.layer.rectified:
+                cells.rectify_backward(sums, pairs.positions, shared, grad)
+            matrix, filters_grad = _zeros(len(taps.order), channels), np.empty_like(filters[depth])
+            through_taps(grad, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, True)
+            transpose(filters_grad, taps.order, matrix, True)
+            found = [filters_grad, np.add.reduce(grad[:shared]), *found]
+            if depth:
+                matrix, below = matrix.reshape(-1, taps.cell_size), _zeros(*table.shape)
+                by_tap = filters[depth].reshape(channels, -1, taps.cell_size).swapaxes(0, 1)
+                matrix.reshape(by_tap.shape)[:] = by_tap
+                through_taps(
+                    below, pairs.in_starts, grad, pairs.out_starts, pairs.bounds, matrix, *taps.backward, False
+                )
+                grad = below
+        return found
+
+
+def _link(images: np.ndarray, positions: np.ndarray, count: int, taps: Taps) -> Pairs:
+    rows = np.zeros((count + 1, taps.out_height * taps.out_width), np.uint32)
+    owners = np.empty((2, rows.size + 1), np.uint32)
+    starts = np.empty((2, len(taps.work) * min(len(images), rows.size)), np.int64)
+    bounds = np.empty((2 - (-count // cells.GROUP), len(taps.work)), np.int64)
+    found = cells.link(images, positions, taps.links, taps.cell_size, taps.layer.channels, rows, owners, starts, bounds)
+    return Pairs(rows, owners[0, :found], owners[1, :found], starts[0], starts[1], bounds)
+
+
+@jit
+def _table(rows: int, columns: int) -> np.ndarray:
+    """numba aligns an array to a vector register, where NumPy does not."""
+    return np.empty((rows, columns), np.float32)
+
+
+def _zeros(rows: int, columns: int) -> np.ndarray:
+    table = _table(rows, columns)
+    table.view(np.uint8).fill(0)
+    return table
