@@ -14,10 +14,10 @@ import numpy as np
 import backtrail as bt
 from backtrail.cli import main as backtrail
 from backtrail.report.groups import grouped
-from backtrail.report.page import as_markdown
 from backtrail.report.runs import read_runs
 from backtrail.report.statistics import moving_mean
-from backtrail.report.summary import Summary, summaries
+from backtrail.report.summary import summaries
+from backtrail.report.tables import Summary, as_markdown
 
 HERE, RUNS = Path(__file__).parent, Path("runs/studies")
 PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"

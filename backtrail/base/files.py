@@ -12,6 +12,10 @@ from backtrail.base.errors import StorageError, UsageError
 
 FORMAT = 1  # of run folders and saved agents; docs/run-folder.md defines it
 TUNING = "tuning"  # the folder of a study that holds its trials
+# What a key holds, in whichever of our JSON files it is.
+_KINDS: dict[str, Any] = dict.fromkeys(("settings", "env_options", "run", "own", "versions", "provenance"), dict)
+_KINDS |= dict.fromkeys(("agent", "preset", "model"), str) | dict.fromkeys(("t", "updates", "steps"), int)
+_KINDS |= {"env": str | None, "given": list | dict, "files": list, "scores": list}
 
 
 @contextlib.contextmanager
@@ -94,9 +98,13 @@ def read_json(path: Path, needs: Iterable[str] = ()) -> dict[str, Any]:
         data = json.loads(path.read_bytes())
         newer = data["format"] > FORMAT
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{path} is damaged, or not Backtrail's ({error!r}). Restore it from a copy.") from error
+        raise StorageError(
+            f"{path} is damaged, or not Backtrail's ({type(error).__name__}: {error}). Restore it from a copy."
+        ) from error
     if newer:
         raise UsageError(f"{path} has format {data['format']}, newer than this release's {FORMAT}. Upgrade Backtrail.")
     if missing := [key for key in needs if key not in data]:
         raise StorageError(f"{path} is damaged or was edited: it has no {missing[0]!r}. Restore it from a copy.")
+    if wrong := [key for key in data if not isinstance(data[key], _KINDS.get(key, object))]:
+        raise StorageError(f"{path} was edited: {wrong[0]} cannot be {data[wrong[0]]!r}. Restore it from a copy.")
     return data

@@ -15,6 +15,12 @@ group_option = click.option(
 @paths_argument
 @click.option("--out", type=Path, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
 @click.option("--csv", type=Path, help="Also write the points that were read, unsmoothed.")
+@click.option(
+    "--kind",
+    type=click.Choice(["curves", "profile", "improvement"]),
+    default="curves",
+    help="Learning curves, performance profiles, or the probability of improvement.",
+)
 @click.option("--x", default="steps", show_default=True, help="steps, frames, time, or a column's name.")
 @click.option("--y", default="return", show_default=True, help="Any logged column, such as average_q.")
 @group_option

@@ -1,7 +1,6 @@
 """backtrail train --seeds: one process for each seed, as many at a time as there are cores."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -18,10 +17,11 @@ __all__ = ["parse_seeds", "run_seeds"]
 
 def run_seeds(seeds: list[int], home: Path, arguments: list[str]) -> None:
     """Each seed is started with --resume, so a finished one only reports its scores."""
-    from backtrail.run.signals import Interrupted, Signals
+    from backtrail.run.signals import STOPPABLE, Interrupted, Signals, ask_to_stop
 
     side_by_side = min(len(seeds), usable_cores())
     environment = {**os.environ, "LOCAL_WORLD_SIZE": str(side_by_side)}  # each takes its share of cores and memory
+    environment["PYTHONIOENCODING"] = "utf-8"
     command = [sys.executable, "-m", "backtrail", "train", *arguments, "--resume", "--no-progress"]
     waiting, failed, told = list(seeds), [], False
     running: dict[int, subprocess.Popen] = {}
@@ -30,11 +30,18 @@ def run_seeds(seeds: list[int], home: Path, arguments: list[str]) -> None:
             if signals.received and not told:
                 told = True
                 for process in running.values():
-                    process.send_signal(signal.SIGTERM)
+                    ask_to_stop(process)
             if waiting and len(running) < side_by_side and not signals.received:
                 seed = waiting.pop(0)
                 own = [f"--seed={seed}", f"--out={home / f'seed-{seed}'}"]
-                running[seed] = subprocess.Popen([*command, *own], env=environment, stdout=subprocess.PIPE, text=True)
+                running[seed] = subprocess.Popen(
+                    [*command, *own],
+                    env=environment,
+                    stdout=subprocess.PIPE,
+                    encoding="utf-8",
+                    errors="replace",
+                    creationflags=STOPPABLE,
+                )
                 click.echo(f"seed {seed}: started", err=True)
                 continue
             time.sleep(0.1)

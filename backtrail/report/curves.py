@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,21 +13,23 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from backtrail.base.errors import UsageError
-from backtrail.base.files import atomic_file
+from backtrail.base.outputs import require_free
+from backtrail.report import comparisons, profiles
 from backtrail.report.bands import CENTRES, bands_of
-from backtrail.report.groups import Groups, grouped
-from backtrail.report.runs import Paths, Run, read_runs
+from backtrail.report.groups import Groups, distinct_runs, grouped
+from backtrail.report.runs import Run
+from backtrail.report.sources import Paths
 from backtrail.report.statistics import moving_mean
+from backtrail.report.style import add_caption, add_legend, finish, new_figure, require_format, save, styles_of
+from backtrail.report.summary import scores_of
 from backtrail.report.text import for_spreadsheets, write_csv
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Further groups repeat them with other dashes.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS: dict[str, dict[str, Any]] = {
     "greedy": dict(marker="o", markersize=7, markerfacecolor="white"),
     "stochastic": dict(marker="^", markersize=4.5),
 }
 X_LABELS = {"steps": "environment steps", "frames": "frames", "time": "wall time (s)"}
-FORMATS = ("png", "svg", "pdf")
+KINDS = ("curves", "profile", "improvement")
 EPISODE_WINDOW, MOST_POINTS = 20, 20_000
 
 
@@ -43,6 +44,7 @@ def plot(
     centre: str = "mean",
     window: int | None = None,
     frame_skip: int | None = None,
+    kind: str = "curves",
 ) -> Figure:
     """The curves of run folders, trees of them, or other libraries' logs: a panel for each environment.
 
@@ -50,52 +52,72 @@ def plot(
     settings in `group_by`. A group is drawn as its "mean" or "iqm" (`centre`), with a 95% bootstrap band.
     `window` is the points in each run's moving mean: by default 20 for episodes, and 1 for what is a mean already.
     `out` saves the figure, and `csv` the points that were read, unsmoothed. No display is needed.
+
+    `kind` "profile" draws the final scores' performance profiles instead, and "improvement" the probability that one
+    group beats another. `csv` then gets what is drawn.
     """
-    if out is not None and Path(out).suffix[1:].lower() not in FORMATS:
-        raise UsageError(f"Cannot save a figure as {out}. End the name in .png, .svg or .pdf.")
+    require_format(out)
+    if kind not in KINDS:
+        raise UsageError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
+    is_plain = (x, y, centre, window) == ("steps", "return", "mean", None)
+    if kind != "curves" and not is_plain:
+        raise UsageError(f"x, y, centre and window are for curves. Leave them out for kind={kind}.")
     for name, value in dict(window=window, frame_skip=frame_skip).items():
         if value is not None and (not isinstance(value, int) or value < 1):
             raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
     if centre not in CENTRES:
         raise UsageError(f"centre must be 'mean' or 'iqm', not {centre!r}.")
-    runs = read_runs(paths, x, y, frame_skip)
-    for target in (Path(path).resolve() for path in (out, csv) if path is not None):
-        if any(target == (source := Path(run.name).resolve()) or target == source / "episodes.csv" for run in runs):
-            raise UsageError(f"{target} is one of the logs. Write to another file.")
-    figure = draw(grouped(runs, group_by), x, y, centre, window)
+    runs = distinct_runs(paths, x, y, frame_skip)
+    outputs = [Path(path) for path in (out, csv) if path is not None]
+    if is_plain and kind == "curves" and out is not None and Path(out).resolve() == _own_curve(runs):
+        outputs.pop(0)  # a run's curve may be drawn again
+    require_free(outputs, [run.source for run in runs])
+    groups = grouped(runs, group_by)
+    rows: Iterator[tuple]
+    if kind == "curves":
+        header = ("label", "run", for_spreadsheets(x), for_spreadsheets(y))
+        figure, rows = draw(groups, x, y, centre, window), itertools.chain([header], *map(_rows, runs))
+    else:
+        figure, rows = _compare(scores_of(groups), kind)
     if out is not None:
-        with atomic_file(Path(out)) as file:
-            figure.savefig(file, format=Path(out).suffix[1:].lower())
+        save(figure, out)
     if csv is not None:
-        write_csv(
-            Path(csv), itertools.chain([("label", "run", for_spreadsheets(x), for_spreadsheets(y))], *map(_rows, runs))
-        )
+        write_csv(Path(csv), rows)
     return figure
+
+
+def _own_curve(runs: list[Run]) -> Path | None:
+    """The curve.png of the run that was asked for, which may have other runs inside its folder."""
+    home = runs[0].source.resolve()
+    return home / "curve.png" if all(run.source.resolve().is_relative_to(home) for run in runs) else None
+
+
+def _compare(scores: comparisons.Scores, kind: str) -> tuple[Figure, Iterator[tuple]]:
+    if kind == "profile":
+        if (found := comparisons.profiles(scores)) is None:
+            raise UsageError("No environment has a score of every arm, so there is no profile. Leave some arms out.")
+        return profiles.draw_profiles(found), profiles.profile_rows(found)
+    if not (pairs := list(comparisons.improvements(scores))):
+        raise UsageError("No two arms have scores in one environment, so none can improve on another. Add runs.")
+    return profiles.draw_improvements(pairs), profiles.improvement_rows(pairs)
 
 
 def draw(groups: Groups, x: str, y: str, centre: str, window: int | None) -> Figure:
     columns = min(len(groups), 3)
     rows = -(-len(groups) // columns)
-    figure = Figure(figsize=(2.4 + 4.6 * columns, 0.4 + 4 * rows), dpi=130, layout="constrained")
-    labels = dict.fromkeys(label for panel in groups.values() for label in panel)
-    looks = itertools.cycle(itertools.product(("-", "--", "-."), COLOURS))
-    styles = {label: {"linestyle": dashes, "color": colour} for label, (dashes, colour) in zip(labels, looks)}
+    figure = new_figure(2.4 + 4.6 * columns, 0.4 + 4 * rows)
+    styles = styles_of(dict.fromkeys(label for panel in groups.values() for label in panel))
     uneven = False
     for index, (env, panel) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         for label, runs in panel.items():
             uneven |= _draw_group(axes, runs, styles[label], centre, window, alone=len(panel) == 1)
         _legend(axes, panel, styles)
-        axes.set_title(env or ("other logs" if len(groups) > 1 else ""), parse_math=False)
-        axes.set_xlabel(X_LABELS.get(x, x), parse_math=False)
-        axes.set_ylabel(y, parse_math=False)
+        finish(axes, env or ("other logs" if len(groups) > 1 else ""), X_LABELS.get(x, x), y)
         if x in X_LABELS:
             axes.set_xlim(left=0)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    caption = " ".join(_caption(groups, centre, window, uneven))
-    figure.supxlabel(textwrap.fill(caption, int(figure.get_figwidth() * 16)), fontsize=8, color="0.3")
+    add_caption(figure, " ".join(_caption(groups, centre, window, uneven)))
     return figure
 
 
@@ -141,15 +163,13 @@ def _draw_group(
 
 def _legend(axes: Axes, panel: dict[str, list[Run]], styles: dict[str, Any]) -> None:
     entries = {
-        textwrap.fill(label + (f" ({len(runs)} runs)" if len(runs) > 1 else ""), 60): Line2D([], [], **styles[label])
+        label + (f" ({len(runs)} runs)" if len(runs) > 1 else ""): Line2D([], [], **styles[label])
         for label, runs in panel.items()
     }
     for policy, marker in MARKERS.items():
         if any(len(run.evaluated_at) and policy in run.evaluations for runs in panel.values() for run in runs):
             entries[f"{policy} evaluation"] = Line2D([], [], linestyle="", color="0.3", **marker)
-    legend = axes.legend(entries.values(), ["label"] * len(entries), edgecolor="none", framealpha=0.85, fontsize=8.5)
-    for text, label in zip(legend.get_texts(), entries):  # set afterwards, or matplotlib would read _ and $ in them
-        text.set(text=label, parse_math=False)
+    add_legend(axes, entries)
 
 
 def _caption(groups: Groups, centre: str, window: int | None, uneven: bool) -> Iterator[str]:

@@ -1,70 +1,164 @@
 """Which runs are seeds of one experiment, and which share a panel."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import xxhash
+
 from backtrail.base.errors import UsageError, did_you_mean
-from backtrail.envs.atari import find_game
-from backtrail.report.runs import Run
+from backtrail.envs.games import find_game, frameskip_of
+from backtrail.envs.saved import as_trained
+from backtrail.report.copies import without_copies
+from backtrail.report.runs import Run, read_runs
+from backtrail.report.sources import Paths
+from backtrail.settings.env import EnvSettings
+from backtrail.settings.policy import PolicySettings
+from backtrail.settings.q import QSettings
+from backtrail.settings.run import RunSettings
+from backtrail.settings.teams import MaddpgSettings, QmixSettings
 
 Groups = dict[str, dict[str, list[Run]]]  # by environment, then by label
-_INCIDENTAL = {"seed", "device", "precision", "replay_on_device", "optimization.compile", "subprocess"}
+# These say where a run went and what it wrote. Every other difference makes another arm.
+_INCIDENTAL = {"seed", "run", "label", "device", "replay_on_device", "subprocess", "threads", "tensorboard"}
+_INCIDENTAL |= {"checkpoint_interval", "snapshot_interval"}
+_NOT_SETTINGS = {"format", "versions", "provenance", "given", "env", "run", "settings", "env_options", "own"}
+_RULES = ("flicker", "sticky", "frameskip", "env_kwargs", "wrappers")
+_SPACES = ("observation_space", "action_space")
+_CLASSES = {"reinforce": PolicySettings, "qmix": QmixSettings, "maddpg": MaddpgSettings}
+LONGEST_VALUE = 60  # characters in a label
+
+
+def distinct_runs(paths: Paths, x: str = "steps", y: str = "return", frame_skip: int | None = None) -> list[Run]:
+    return without_copies(read_runs(paths, x, y, frame_skip))
 
 
 def grouped(runs: list[Run], by: str | Sequence[str] | None = None) -> Groups:
-    """Sets each run's label. Without `by`, runs of one agent are pooled only if their settings agree.
+    """Sets each run's label. Without `by`, runs are pooled only if they differ in nothing but their seed.
 
     Logs that do not name their environment join the only one that is named, or else get a panel of their own.
     """
-    settings = {id(run): settings_of(run) for run in runs}
+    named = {run.env for run in runs} - {""}
+    envs = [run.env or (min(named) if len(named) == 1 and not run.config else "") for run in runs]
+    settings = list(map(settings_of, runs))
     if by:
         keys = [key.strip().replace("-", "_") for key in (by.split(",") if isinstance(by, str) else by)]
-        known = {key for own in settings.values() for key in own}
-        for key in set(keys) - known:
+        known = {key for own in settings for key in own}
+        if unknown := set(keys) - known:
+            key = min(unknown)
             raise UsageError(f"No run has a setting called {key!r} to group by.{did_you_mean(key, known)}")
-        labels = [_label(settings[id(run)], keys) or run.label for run in runs]
+        labels = [_label(own, keys) or run.label for run, own in zip(runs, settings)]
     else:
-        telling = {
-            label: _telling([run for run in runs if run.label == label]) for label in {run.label for run in runs}
-        }
-        labels = [_label(settings[id(run)], ["agent", *telling[run.label]]) for run in runs]
-    named = {run.env for run in runs} - {""}
+        namesakes: dict[str, list[tuple[str, dict[str, Any]]]] = {}
+        for run, env, own in zip(runs, envs, settings):
+            namesakes.setdefault(run.label, []).append((env, own))
+        typed = {name for run in runs for name in run.config.get("given", ())}
+        telling = {label: _telling(some, typed) for label, some in namesakes.items()}
+        rules = _unlike_rules([(env, own) for run, env, own in zip(runs, envs, settings) if run.config])
+        for label in {run.label for run in runs if run.label == run.config.get("agent")}:
+            telling[label] = list(dict.fromkeys(telling[label] + rules))
+        labels = [_label(own, ["label", *telling[run.label]]) for run, own in zip(runs, settings)]
     groups: Groups = {}
-    for run, label in zip(runs, labels):
+    for run, env, label in zip(runs, envs, labels):
         run.label = label
-        env = run.env or (min(named) if len(named) == 1 else "")
         groups.setdefault(env, {}).setdefault(label, []).append(run)
+    for pooled in (some for panel in groups.values() for some in panel.values() if not by):
+        _warn_of_shared_seeds(pooled)
     return groups
 
 
 def settings_of(run: Run) -> dict[str, Any]:
+    """By dotted name. A setting that is newer than the run has the value that the run behaved as."""
     config = run.config
-    found: dict[str, Any] = {name: config[name] for name in ("preset", "model", "explorer") if name in config}
-    found |= {name: value for name, value in config.get("run", {}).items() if name in ("n_envs", "ranks", "seed")}
-    for name, value in {**config.get("env_options", {}), **config.get("settings", {})}.items():
-        found |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    if config.get("env") and (game := find_game(config["env"])) and found.get("sticky") is None:
-        found["sticky"] = game.sticky
-    if stacked := config.get("env_options", {}).get("frame_stack"):  # the agent's setting of that name is another
-        found["frame_stack"] = stacked
-    return {**found, "agent": run.label, "run": run.name}
+    found = {name: value for name, value in config.items() if name not in _NOT_SETTINGS}
+    for section, cls in dict(settings=_CLASSES.get(config.get("agent", ""), QSettings), run=RunSettings).items():
+        if section in config:
+            found |= _defaults(cls) | dict(_flat(config[section]))
+    if "env_options" in config:
+        options = _defaults(EnvSettings) | dict(_flat(config["env_options"]))
+        found |= {name: value for name, value in options.items() if value is not None or name not in found}
+    found |= {name: value for name, value in config.get("own", {}).items() if name != "env"}
+    if (env := as_trained(config.get("env"), config)) and (game := find_game(env)):  # one game has many spellings
+        sticky = game.sticky if found.get("sticky") is None else found["sticky"]
+        found["sticky"] = found.pop("env_kwargs.repeat_action_probability", sticky)
+        found["frameskip"] = found.pop("env_kwargs.frameskip", frameskip_of(env))
+    return {"agent": run.label, **found, "label": run.label, "run": run.name}
 
 
-def _telling(runs: list[Run]) -> list[str]:
+def differences(runs: Sequence[Run]) -> list[str]:
+    """The settings that were typed for some of these runs, and that they do not share."""
+    typed = {name for run in runs for name in run.config.get("given", ())}
+    settings = list(map(settings_of, runs))
+    keys = sorted({key for own in settings for key in own if key.partition(".")[0] in typed} - _INCIDENTAL)
+    return [key for key in keys if len({_compared(own.get(key)) for own in settings}) > 1]
+
+
+@functools.cache
+def _defaults(cls: Any) -> dict[str, Any]:
+    return dict(_flat(json.loads(json.dumps(dataclasses.asdict(cls())))))
+
+
+def _flat(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if name in ("env_kwargs", "wrappers") and not value:
+            continue
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, value
+
+
+def _telling(runs: list[tuple[str, dict[str, Any]]], typed: set[str]) -> list[str]:
     """A few settings that tell these runs apart wherever they share an environment. Typed ones come first."""
-    settings, typed = [settings_of(run) for run in runs], {name for run in runs for name in run.config.get("given", ())}
-    keys = sorted({key for own in settings for key in own} - _INCIDENTAL - {"run"})
 
-    def kinds(some: list[str]) -> int:
-        return len({(run.env, *(repr(own.get(key)) for key in some)) for run, own in zip(runs, settings)})
+    def rank(key: str) -> tuple[bool, ...]:
+        return key != "agent", key != "preset", key.partition(".")[0] not in typed, key in _SPACES
 
     chosen: list[str] = []
-    for key in sorted(keys, key=lambda key: key != "preset" and key.partition(".")[0] not in typed):
-        if kinds([*chosen, key]) > kinds(chosen):
-            chosen.append(key)
+    kinds: list[tuple[str, ...]] = [(env,) for env, _ in runs]
+    for key in sorted(sorted({key for _, own in runs for key in own} - _INCIDENTAL), key=rank):
+        finer = [(*kind, _compared(own.get(key))) for kind, (_, own) in zip(kinds, runs)]
+        if len(set(finer)) > len(set(kinds)):
+            chosen, kinds = [*chosen, key], finer
     return chosen
+
+
+def _unlike_rules(runs: list[tuple[str, dict[str, Any]]]) -> list[str]:
+    """Options that make one environment several tasks. They are named even where the agents differ too."""
+    rules = [(env, {key: own[key] for key in own if key.partition(".")[0] in _RULES}) for env, own in runs]
+    return _telling(rules, set())
+
+
+def _compared(value: Any) -> str:
+    """An editor may have saved 1.0 as 1."""
+    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
 
 def _label(settings: dict[str, Any], keys: list[str]) -> str:
     present = [key for key in keys if key in settings]
-    return ", ".join(str(settings[key]) if key in ("agent", "run") else f"{key}={settings[key]}" for key in present)
+    return ", ".join(
+        str(settings[key]) if key in ("label", "agent", "run") else f"{key}={_short(settings[key])}" for key in present
+    )
+
+
+def _short(value: Any) -> str:
+    """What is cut short ends in a checksum of the whole, so that two values never read alike."""
+    text = " ".join(str(value).split())
+    if len(text) <= LONGEST_VALUE:
+        return text
+    return f"{text[: LONGEST_VALUE - 8]}… #{xxhash.xxh32_hexdigest(_compared(value).encode())[:6]}"
+
+
+def _warn_of_shared_seeds(runs: list[Run]) -> None:
+    first: dict[str, Run] = {}
+    for run in (run for run in runs if "seed" in run.config.get("run", {})):
+        seeds = run.config["run"]["seed"], run.config.get("settings", {}).get("seed")
+        if (other := first.setdefault(str(seeds), run)) is not run:
+            warnings.warn(
+                f"{other.name} and {run.name} have the same settings and the same seed, so they are not independent "
+                "and the intervals are too narrow. Leave one out, or tell them apart with --label.",
+                stacklevel=3,
+            )

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+RESAMPLES = 2000
+
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
     return t_interval(float(np.mean(values)), float(np.std(values, ddof=min(len(values) - 1, 1))), len(values))
@@ -38,17 +40,16 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
 
 
-def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """How often one of our runs [..., m] beats one of theirs [..., n], a tie counting half: Mann-Whitney's U / mn."""
-    return (np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-1, -2)) + 1) / 2
-
-
 def bootstrap_interval(
-    statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int = 2000
+    statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int = RESAMPLES
 ) -> np.ndarray:
     """The 95% percentile interval [2, ...]. Each sample is resampled by itself along its last axis, as the runs of
     each game are in Agarwal et al. 2021. `statistic` takes the samples, and reduces their last axes.
     """
     rng = np.random.default_rng(0)
-    drawn = [sample[..., rng.integers(sample.shape[-1], size=(resamples, sample.shape[-1]))] for sample in samples]
-    return np.percentile(statistic(*drawn), [2.5, 97.5], axis=-1)
+    at_once = max(4_000_000 // sum(sample.size for sample in samples), 1)  # which bounds the memory
+    results = []
+    for count in np.diff([*range(0, resamples, at_once), resamples]):
+        drawn = [sample[..., rng.integers(sample.shape[-1], size=(count, sample.shape[-1]))] for sample in samples]
+        results.append(statistic(*drawn))
+    return np.percentile(np.concatenate(results, -1), [2.5, 97.5], axis=-1)

@@ -11,6 +11,7 @@ import filelock
 
 from backtrail.base.errors import BacktrailError, RunExistsError, UsageError
 from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
+from backtrail.base.outputs import run_that_owns
 from backtrail.report.foreign import read_curves
 
 CONTENTS = ("config.json", "scores.txt", "episodes.csv", "statistics.csv", "curve.png", "best", "final", "checkpoint")
@@ -20,6 +21,8 @@ def saved_config(outdir: Path, resume: bool) -> dict[str, Any] | None:
     """The config of the run to go on with, or None to start one. A run is never written over."""
     if outdir.exists() and not outdir.is_dir():
         raise UsageError(f"{outdir} is a file. Give a folder for the run.")
+    if owner := run_that_owns(outdir):
+        raise UsageError(f"{outdir} is among the own files of the run in {owner}. Choose another folder.")
     found = [name for name in CONTENTS if (outdir / name).exists()]
     if not found:
         return None
@@ -31,7 +34,7 @@ def saved_config(outdir: Path, resume: bool) -> dict[str, Any] | None:
         raise RunExistsError(
             f"{outdir} holds {found[0]} but no config.json, so it cannot be resumed. Choose another folder."
         )
-    return read_json(outdir / "config.json")
+    return read_json(outdir / "config.json", ("agent", "env_options", "run"))
 
 
 @contextlib.contextmanager
@@ -88,3 +91,12 @@ def steps_logged(outdir: Path) -> int:
     except OSError:
         return 0
     return int(counts[-1]) if counts else 0
+
+
+def save_snapshot(agent: Any, outdir: Path, t: int) -> None:
+    save_agent(agent, outdir / "snapshots" / str(t))
+
+
+def snapshots_in(outdir: Path) -> dict[int, Path]:
+    """By their steps, in order."""
+    return dict(sorted((int(path.name), path) for path in outdir.glob("snapshots/*") if path.name.isdecimal()))

@@ -17,7 +17,7 @@ import filelock
 from backtrail.base.files import writing
 from backtrail.run.folder import is_finished, steps_logged
 from backtrail.run.progress import ProgressBar
-from backtrail.run.signals import Interrupted, Signals
+from backtrail.run.signals import STOPPABLE, Interrupted, Signals, ask_to_stop
 from backtrail.study.worker import BUSY, claim
 
 OUTPUT = "output.log"
@@ -51,6 +51,7 @@ class Process:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONIOENCODING": "utf-8",
             "LOCAL_WORLD_SIZE": str(side_by_side),  # each takes its share of cores and memory
         }
         with writing(self._log), open(self._log, "ab") as log:
@@ -61,6 +62,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                creationflags=STOPPABLE,
             )
 
     def printed(self) -> list[str]:
@@ -131,7 +133,7 @@ def run_jobs(
         finally:
             bar.close()
             for process in running:
-                process.popen.terminate()  # each saves its run first
+                ask_to_stop(process.popen)
             for process in running:
                 process.popen.wait()
     if signals.received:

@@ -11,6 +11,7 @@ from typing import Any
 
 from backtrail.base.errors import UsageError
 from backtrail.base.machine import usable_cores
+from backtrail.base.outputs import run_that_owns
 from backtrail.report.page import NothingToReport, write_page
 from backtrail.report.runs import read_runs
 from backtrail.run.folder import CONTENTS
@@ -103,8 +104,8 @@ def _result(finished: Sequence[Job], failed: dict[Job, str], report: Path | None
 
 def folder_of(study: Study, out: str | os.PathLike | None) -> Path:
     folder = Path("runs", "study" if isinstance(study, Mapping) else Path(study).stem) if out is None else Path(out)
-    if folder.is_file() or any((folder / name).is_file() for name in CONTENTS):
-        raise UsageError(f"{folder} is a file or holds a single run. Give the study a folder of its own.")
+    if folder.is_file() or run_that_owns(folder) or any((folder / name).is_file() for name in CONTENTS):
+        raise UsageError(f"{folder} is a file, a single run or a part of one. Give the study a folder of its own.")
     return folder.absolute()
 
 
@@ -142,13 +143,20 @@ def _report(
 ) -> Path | None:
     runs = []
     for job in finished:
-        (run,) = read_runs(job.folder)
+        run = read_runs(job.folder)[0]
         run.label = cells[job].label
         runs.append(run)
     notes = [f"Failed, and left out: {job.name}. {why}" for job, why in failed.items()]
     try:
         with folders.study_lock(out):
-            write_page(runs, out / "report.html", notes=notes, more=[tuning.table()])
+            write_page(
+                runs,
+                out / "report.html",
+                csv=out / "tables/scores.csv",
+                latex=out / "tables/scores.tex",
+                notes=notes,
+                more=[tuning.table()],
+            )
     except NothingToReport as error:
         if finished:
             warnings.warn(str(error), stacklevel=3)

@@ -6,8 +6,7 @@ from typing import Any
 
 from backtrail.base.errors import import_extra
 from backtrail.base.files import TUNING
-from backtrail.report.summary import Summary
-from backtrail.report.text import significant
+from backtrail.report.tables import Cell, Estimate, Summary
 from backtrail.run.folder import steps_logged
 from backtrail.study import folders
 from backtrail.study.file import Arm
@@ -63,13 +62,13 @@ class Tuning:
         return self._homes[self._arms.index(arm)]
 
     def table(self) -> Summary:
-        rows = []
+        rows: list[list[Cell]] = []
         for index, (arm, search) in enumerate(zip(self._arms, self._searches)):
             if best := self._best(index):
                 states = [record["state"] for record in self._read(index)]
-                counts = (str(count) for count in (len(states), states.count("pruned"), states.count("diverged")))
+                counts = len(states), states.count("pruned"), states.count("diverged")
                 chosen = ", ".join(f"{key}={value}" for key, value in best["settings"].items())
-                seeds, score = ", ".join(map(str, search.seeds)), significant(best["scores"][-1])
+                seeds, score = ", ".join(map(str, search.seeds)), Estimate(best["scores"][-1])
                 rows.append([arm.settings["env"], arm.label, *counts, seeds, score, chosen])
         header = ["Environment", "Agent", "Trials", "Pruned", "Diverged", "Seeds", "Best score", "Settings"]
         note = "The best score is on the seeds that chose it, so it flatters. The other tables have other seeds."

@@ -6,8 +6,8 @@ from backtrail.report.statistics import (
     bootstrap_interval,
     interquartile_mean,
     mean_interval,
-    probability_of_improvement,
 )
+from backtrail.report.tables import Estimate
 
 
 @pytest.mark.parametrize("count", [2, 3, 10, 500])
@@ -16,14 +16,11 @@ def test_the_interval_is_scipys(count):
     assert mean_interval(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4)
 
 
-def test_interquartile_mean_and_probability_of_improvement_are_scipys():
+def test_interquartile_mean_is_scipys():
     rng = np.random.default_rng(0)
     for count in (1, 3, 5, 12):
-        ours, theirs = rng.integers(6, size=count), rng.integers(6, size=7)  # with ties
+        ours = rng.integers(6, size=count)
         assert interquartile_mean(ours) == pytest.approx(stats.trim_mean(ours, 0.25))
-        assert probability_of_improvement(ours, theirs) == pytest.approx(
-            stats.mannwhitneyu(ours, theirs).statistic / count / 7
-        )
 
 
 def test_the_stratified_bootstrap_is_scipys():
@@ -35,3 +32,20 @@ def test_the_stratified_bootstrap_is_scipys():
     expected = stats.bootstrap(games, theirs, method="percentile", n_resamples=20_000, rng=0).confidence_interval
     found = bootstrap_interval(lambda *games: interquartile_mean(np.concatenate(games, -1)), games, 20_000)
     assert found == pytest.approx(expected, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "text"),
+    [
+        ((0,), "0.00"),
+        ((0.5,), "0.50"),
+        ((-0.000412345,), "-0.000412"),
+        ((3e-9,), "3e-09"),
+        ((2e20,), "2e+20"),
+        ((0.0004, 0.0001, 0.0007), "0.000400 (0.000100 to 0.000700)"),
+        ((1000.12, 1000.1, 1000.14), "1,000.12 (1,000.10 to 1,000.14)"),
+        ((1e-17, -5, 5), "0.00 (-5.00 to 5.00)"),
+    ],
+)
+def test_scores_keep_their_significant_digits(numbers, text):
+    assert str(Estimate(*numbers)) == text

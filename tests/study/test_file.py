@@ -72,7 +72,7 @@ def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
         (HEAD + 'seeds = "0-10000000000"', "more than 100,000"),
         (HEAD + "seeds = [true]", "seeds takes"),
         (HEAD + "replay_capacity = [1000, 1e15]", "replay_capacity"),
-        (HEAD + 'model = ["small", "tests.toys:nothing"]', "no function 'nothing'"),
+        (HEAD + 'model = ["small", "tests.toys:nothing"]', "function 'nothing'"),
         (HEAD + 'explorer = "Boltzman(1)"', "Did you mean Boltzmann"),
         ('agent = "dqn"', "names no env"),
         ('agent = ["dqn", "evaa"]\nenv = "CartPole-v1"', "Did you mean eva"),

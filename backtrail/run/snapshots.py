@@ -1,0 +1,50 @@
+"""Agents that are kept along the way, to be evaluated later."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from backtrail.base.errors import NotFoundError, UsageError
+from backtrail.base.files import read_json
+from backtrail.envs.make import resolve
+from backtrail.envs.saved import as_trained, saved_env, saved_options
+from backtrail.run.evaluation import Evaluation, evaluate
+from backtrail.run.folder import snapshots_in
+from backtrail.run.loading import load
+from backtrail.settings.env import EnvSettings
+from backtrail.settings.run import EPISODE_CAP
+
+
+def evaluate_snapshots(
+    run: str | os.PathLike,
+    env: Any = None,
+    *,
+    model: Any = None,
+    out: str | os.PathLike | None = None,
+    csv: str | os.PathLike | None = None,
+    **settings: Any,
+) -> dict[int, Evaluation]:
+    """Evaluate each agent that `snapshot_interval` kept in a run's folder, on the same seeds. The keys are their steps.
+
+    The environment and its options are the run's unless given, and `model` is as in `load`. `out` saves the curve
+    and `csv` a table. `settings` are `evaluate`'s, such as `episodes` and `policy`.
+    """
+    from backtrail.report import series  # matplotlib is slow to import
+
+    folders = snapshots_in(Path(run))
+    if not folders:
+        raise NotFoundError(
+            f"{run} has no snapshots. Train with --snapshot-interval (snapshot_interval=) to keep some."
+        )
+    series.require_outputs(out, csv)
+    config = read_json(Path(run, "config.json"), ("agent", "run"))
+    env = saved_env(config) if env is None else as_trained(env, config)
+    if env is None:
+        raise UsageError(f"{run} was trained in your own environment. Give it again.")
+    resolve(env)
+    options = saved_options(config, {name: settings[name] for name in settings if hasattr(EnvSettings, name)})
+    settings = {"max_episode_steps": config["run"].get("max_episode_steps", EPISODE_CAP), **settings, **options}
+    results = {steps: evaluate(load(folder, model=model), env, **settings) for steps, folder in folders.items()}
+    policy = settings.get("policy") or ("stochastic" if settings.get("explorer") else "greedy")
+    series.write_snapshots(results, str(config["run"].get("label") or config["agent"]), str(run), policy, out, csv)
+    return results

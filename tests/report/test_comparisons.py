@@ -1,0 +1,61 @@
+"""The expected numbers are rliable 1.2.0's on the same scores, with 10,000 resamples (4,000 for improvement)."""
+
+import csv
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import backtrail as bt
+from backtrail.report.atari_scores import RANDOM_AND_HUMAN
+from backtrail.report.comparisons import improvement, performance_profile, profiles
+from tests.report.runs import write_run
+
+OURS = np.array([[4, 8, 0, 5, 6, 1, 2, 8], [11, 4, 2, 6, 4, 6, 12, 8], [9, 8, 8, 8, 9, 16, 4, 35]]) / 10  # by game
+THEIRS = np.array([[8, 1, 2, 7, 5, 3, 4, 2], [7, 7, 15, 8, 3, 4, 3, 6], [10, 3, 13, 10, 10, 3, 8, 11]]) / 10
+
+
+def test_the_profile_is_rliables():
+    found = performance_profile(OURS, np.array([0.2, 0.5, 1, 2]), 20_000)
+    assert found * 24 == pytest.approx(np.array([[20, 15, 4, 1], [17, 11, 1, 0], [23, 19, 8, 3]]))
+
+
+def test_the_probability_of_improvement_is_rliables():
+    found, *interval = improvement(OURS, THEIRS, 20_000)
+    assert found == pytest.approx(0.5078125) and interval == pytest.approx([0.3333, 0.6797], abs=0.012)
+
+
+def test_the_probability_of_improvement_is_mann_whitneys_u():
+    rng = np.random.default_rng(0)
+    for count in (1, 3, 5, 12):
+        ours, theirs = rng.integers(6, size=count), rng.integers(6, size=7)  # with ties
+        assert improvement([ours], [theirs])[0] == pytest.approx(stats.mannwhitneyu(ours, theirs).statistic / count / 7)
+
+
+def test_a_reports_aggregates_are_rliables(tmp_path):
+    for game, scores in zip(("pong", "boxing", "breakout"), OURS):
+        random, human = RANDOM_AND_HUMAN[game]
+        for seed, score in enumerate(scores):
+            write_run(tmp_path / game / str(seed), [0], env=game, score=random + score * (human - random))
+    bt.write_report(tmp_path, tmp_path / "r.html", csv=tmp_path / "t.csv")
+    (row,) = csv.DictReader((tmp_path / "t-human-normalised-scores.csv").read_text().splitlines())
+    expected = {
+        "Median": (0.6625, 0.4625, 0.8875),
+        "Interquartile mean": (0.658333, 0.525, 0.7917),
+        "Mean": (0.766667, 0.5667, 1.025),
+        "Optimality gap": (0.375, 0.2792, 0.475),
+    }
+    for name, (value, *interval) in expected.items():
+        assert float(row[name]) == pytest.approx(value, abs=1e-6)
+        assert [float(row[f"{name} {end}"]) for end in ("low", "high")] == pytest.approx(interval, abs=0.03)
+
+
+def test_every_game_weighs_the_same_however_many_runs_it_has():
+    assert performance_profile([np.array([1.0]), np.zeros(9)], np.array([0.5]))[0] == 0.5
+
+
+def test_other_environments_are_scaled_from_worst_to_best_and_only_shared_ones_count():
+    a, b = {"x": [10, 20], "y": [0, 0], "z": [5, 5]}, {"x": [30, 30], "y": [-4, -2]}
+    found = profiles({label: {env: np.array(own[env], float) for env in own} for label, own in dict(a=a, b=b).items()})
+    assert found.environments == ["x", "y"] and found.thresholds[1:-1].tolist() == [0, 0.5, 1]
+    assert found.fractions["a"][0].tolist() == [1, 0.75, 0.5, 0, 0]
