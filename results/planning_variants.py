@@ -1,20 +1,20 @@
-"""Does planning make a half-trained Pong agent play better? python results/planning_variants.py
+"""Does planning make a half-trained Pong agent play better?
+
+backtrail study results/planning-variants.toml
+python results/planning_variants.py
 
 One network and one replay for each seed are played with several planners, so nothing but planning differs. The
-measure is the mean reward in 1,000 steps of 16 games. Seeds that are done are skipped.
+measure is the mean reward in 1,000 steps of 16 games.
 """
 
 import csv
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import backtrail as bt
 
-GAME, STEPS, SEEDS = "PongNoFrameskip-v4", 56_000, (100, 101)
-LEARNER = dict(advantage_learning=0.7, gamma=0.98, n_step=5, optimization={"final_lr_ratio": 0.1})  # quick to get there
+GAME, RUNS = "PongNoFrameskip-v4", Path("runs/planning-variants")
 OUT = Path(__file__).with_name("planning-variants.csv")
 VARIANTS = {
     "no planning": {"memory_weight": 0},
@@ -39,23 +39,20 @@ def renew_embeddings(agent):
         memory.write(slots, agent._network.infer(store.read(slots), agent.device)[1])
 
 
-def scores_of(seed):
-    agent = bt.agents.EVA(*bt.spaces_of(GAME), seed=seed, **LEARNER)
-    bt.train(agent, GAME, STEPS, eval_interval=None, progress=False)
-    with tempfile.TemporaryDirectory() as folder:
-        agent.save(folder)
-        found = {name: score(bt.load(folder, **settings)) for name, settings in VARIANTS.items()}
+def scores_of(run):
+    found = {name: score(bt.load(run, **settings)) for name, settings in VARIANTS.items()}
+    agent = bt.load(run)
+    bt.train(agent, GAME, outdir=run, resume=True)  # the run is finished, so this only brings back its replay
     renew_embeddings(agent)
-    return {"seed": seed, **found, "no stale embeddings": score(agent)}
+    return {"seed": agent.seed, **found, "no stale embeddings": score(agent)}
 
 
 if __name__ == "__main__":
-    for seed in map(int, sys.argv[1:] or SEEDS):
-        if not OUT.exists() or f"\n{seed}," not in OUT.read_text():
-            row = scores_of(seed)
-            with open(OUT, "a", newline="") as file:
-                writer = csv.DictWriter(file, row, lineterminator="\n")
-                if not file.tell():
-                    writer.writeheader()
-                writer.writerow(row)
+    rows = [scores_of(run) for run in sorted(RUNS.glob("*/seed-*"))]
+    if not rows:
+        raise SystemExit("First run: backtrail study results/planning-variants.toml")
+    with open(OUT, "w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
     print(OUT.read_text())

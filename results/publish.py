@@ -1,7 +1,9 @@
-"""Regenerate a study: python results/studies.py pong|planning|memory|teams|small|policies
+"""Bring a finished study into this folder: its scores, its figure and its tables.
 
-Runs are trained in runs/studies, side by side. Stop at any time: the same command goes on. Their scores, the figure
-and the tables are then written to this folder. `policies` uses the agents of `planning`.
+backtrail study results/NAME.toml
+python results/publish.py NAME
+
+`policies` plays the agents of `planning`.
 """
 
 import argparse
@@ -12,52 +14,13 @@ from pathlib import Path
 import numpy as np
 
 import backtrail as bt
-from backtrail.cli import main as backtrail
 from backtrail.report.groups import grouped
 from backtrail.report.runs import read_runs
 from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import summaries
 from backtrail.report.tables import Summary, as_markdown
 
-HERE, RUNS = Path(__file__).parent, Path("runs/studies")
-PONG, POPGYM = "PongNoFrameskip-v4", "popgym-RepeatPreviousEasy-v0"
-BRIEF = "--max-episode-steps 2000 --eval-episodes 5"  # only a stalled game reaches this cap
-FLICKER = f"{PONG} --flicker 0.5 --frame-stack 1 --eval-episodes 5"
-REMEMBERING = {
-    "double-dqn": "double-dqn",
-    "recurrent-dqn": "recurrent-dqn",
-    "recurrent-eva": "eva --recurrent --double",
-}
-# For each arm, its seeds and the arguments of `backtrail train`.
-STUDIES = {
-    "pong": {"eva": ("0", f"eva {PONG}")},
-    "planning": {
-        f"{agent}-{name}": (seeds, f"{agent} {game}")
-        for name, game, seeds in (
-            ("pong", f"{PONG} --steps 200000", "5-9"),
-            ("breakout", f"breakout --steps 200000 {BRIEF}", "0-2"),
-            ("boxing", f"boxing --steps 200000 {BRIEF}", "0-2"),
-        )
-        for agent in ("eva", "dqn")
-    },
-    "memory": {
-        **{f"{name}-popgym": ("0-2", f"{agent} {POPGYM}") for name, agent in REMEMBERING.items()},
-        **{f"{name}-flicker": ("0", f"{agent} {FLICKER}") for name, agent in REMEMBERING.items()},
-    },
-    "teams": {
-        "qmix": ("0-2", "qmix mpe2/simple_spread_v4"),
-        "maddpg": ("0-2", "maddpg mpe2/simple_speaker_listener_v4"),
-        "maddpg-models": ("0-2", "maddpg mpe2/simple_speaker_listener_v4 --model-others"),
-    },
-    "small": {
-        "double-dqn-cartpole": ("0-4", "double-dqn CartPole-v1 --eval-episodes 20"),
-        "reinforce-cartpole": ("0-4", "reinforce CartPole-v1 --eval-episodes 20"),
-        **{
-            f"double-dqn-{env[:-3].lower()}": ("0", f"double-dqn {env} --eval-episodes 500 --eval-interval 100000")
-            for env in ("Taxi-v4", "FrozenLake-v1", "Blackjack-v1")
-        },
-    },
-}
+HERE, RUNS = Path(__file__).parent, Path("runs")
 # Steps and scores. Dopamine (Castro et al. 2018) has sticky actions. DrQ(ε) (Agarwal et al. 2021) and SPR (Schwarzer
 # et al. 2021) have none, and use far more computation for each step.
 PUBLISHED = {
@@ -70,22 +33,20 @@ NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games
 LARGEST_LOG = 60_000  # bytes; longer logs are left out of this folder
 
 
-def train(study):
-    for arm, (seeds, arguments) in STUDIES[study].items():
-        backtrail(["train", *arguments.split(), f"--seeds={seeds}", f"--out={RUNS / study / arm}"])
-
-
 def publish(study):
-    folders = [RUNS / study / arm for arm in STUDIES[study]]
+    folders = sorted({path.parent.parent for path in RUNS.glob(f"{study}/*/seed-*/config.json")})
+    if not folders:
+        raise SystemExit(f"There are no runs in {RUNS / study}. First run: backtrail study results/{study}.toml")
+    shutil.rmtree(HERE / study, ignore_errors=True)
     for name in ("config.json", "scores.txt", "episodes.csv", "statistics.csv"):
         for log in (log for folder in folders for log in folder.glob(f"*/{name}") if log.stat().st_size < LARGEST_LOG):
             (HERE / log.relative_to(RUNS)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(log, HERE / log.relative_to(RUNS))
     groups = grouped(read_runs(folders))
-    drawn = [folder for folder in folders if not folder.name.endswith(NOT_DRAWN)]
+    drawn = [folder for folder in folders if not any(game in folder.name.lower() for game in NOT_DRAWN)]
     figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
     if study == "pong":
-        ship(RUNS / "pong/eva/seed-0", HERE / "pong-agent")
+        ship(folders[0] / "seed-0", HERE / "pong-agent")
     if study == "planning":
         tables.append(milestones(groups))
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
@@ -133,7 +94,7 @@ def milestones(groups):
 def policies():
     """Pong agents that never met sticky actions, with them."""
     rows = []
-    for run in sorted(RUNS.glob("planning/*-pong/seed-*")):
+    for run in sorted(RUNS.glob("planning/*-[Pp]ong*/seed-*")):
         if not (saved := run / "sticky.json").exists():
             agent = bt.load(run)
             saved.write_text(
@@ -150,15 +111,12 @@ def policies():
 
 
 def write(study, tables):
-    heading = f"# {study.title()}\n\n`python results/studies.py {study}` writes this. See also [Results](README.md).\n"
+    heading = f"# {study.title()}\n\n`python results/publish.py {study}` writes this. See also [Results](README.md).\n"
     (HERE / f"{study}.md").write_text("\n".join([heading, *map(as_markdown, tables)]), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=[*STUDIES, "policies"])
-    parser.add_argument("--no-training", action="store_true", help="use the runs as they are")
-    args = parser.parse_args()
-    if not args.no_training:
-        train("planning" if args.study == "policies" else args.study)
-    policies() if args.study == "policies" else publish(args.study)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("study", choices=["pong", "planning", "memory", "teams", "small", "policies"])
+    study = parser.parse_args().study
+    policies() if study == "policies" else publish(study)

@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from backtrail.report.groups import settings_of
+from backtrail.report.runs import Run
+from backtrail.study.file import arms_of, read_toml
+from tests.toys import ROOT
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("results/*.toml")), ids=lambda path: path.stem)
+def test_a_study_file_lists_the_runs_whose_scores_are_published(path):
+    cells = [{**arm.settings, "seed": seed} for arm in arms_of(read_toml(path)) for seed in arm.seeds]
+    published = [json.loads(config.read_text()) for config in path.with_suffix("").glob("*/seed-*/config.json")]
+    for config in published:
+        settings = {**settings_of(Run(path, "", "", "", [], [], True, config)), "env": config["env"]}
+        settings["label"] = config["run"].get("label")
+        assert any(all(settings.get(key, value) == value for key, value in cell.items()) for cell in cells), settings
+    assert cells and len(published) in (0, len(cells))
