@@ -7,6 +7,7 @@ taken from the batch itself, and nothing is kept from one call to the next.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,14 +17,16 @@ from torch.nn import functional
 
 from backtrail.kernels.hooks import is_plain_data, is_watched
 from backtrail.kernels.taps import WIDTH, Layer
+from backtrail.kernels.threads import map_in_threads, thread_count
 
 if TYPE_CHECKING:
     from backtrail.kernels.tables import Pass
 
 SMALLEST_SIDE = 32  # of a frame. On a smaller one, most cells touch whatever moves.
-# Past this share of the plain arithmetic, PyTorch's own convolutions are as fast on one thread in fp32.
+SMALLEST_PART = 8  # frames for one thread, which convolves a background of its own
+# Past this share of the plain arithmetic, PyTorch's own convolutions are as fast on as many threads in fp32.
 MOST_WORK = 0.9
-BF16_SPEEDUP, THREAD_SCALING = 2.5, 0.75  # how much faster they are in bf16, and the power of the thread count
+BF16_SPEEDUP, THREAD_SCALING = 2.5, 0.75  # how much faster they are in bf16, and with more threads, as a power
 
 
 class Leading(NamedTuple):
@@ -48,13 +51,17 @@ def convolve(
         return None
     from backtrail.kernels.tables import Pass
 
-    work = Pass(frames.contiguous().numpy(), layers)
-    rival = torch.get_num_threads() ** THREAD_SCALING * (BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1)
-    if not work.plan(MOST_WORK / rival):
+    pixels = frames.contiguous().numpy()
+    threads = max(min(thread_count(), len(pixels) // SMALLEST_PART), 1)
+    most = MOST_WORK * (threads / torch.get_num_threads()) ** THREAD_SCALING
+    most /= BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1
+    parts = [pixels[len(pixels) * part // threads : len(pixels) * (part + 1) // threads] for part in range(threads)]
+    passes = map_in_threads(lambda part: Pass(part, layers, most), parts)
+    if not all([one.pays for one in passes]):
         return None
     if not torch.is_grad_enabled():
-        return _forward(work, centre, gain, parameters), count
-    return _Convolutions.apply(work, layers, frames, centre, gain, *parameters), count
+        return _forward(passes, centre, gain, parameters), count
+    return _Convolutions.apply(passes, layers, frames, centre, gain, *parameters), count
 
 
 def _is_readable(frames: Tensor, centre: Tensor | None) -> bool:
@@ -98,26 +105,43 @@ def _filters(parameters: Sequence[Tensor]) -> list[np.ndarray]:
     return [np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).reshape(len(weight), -1) for weight in weights]
 
 
-def _forward(work: "Pass", centre: Tensor | None, gain: float, parameters: Sequence[Tensor]) -> Tensor:
-    flat_centre = np.zeros(len(work.background), np.float32) if centre is None else centre.numpy().ravel()
-    out = work.forward(_filters(parameters), [bias.numpy(force=True) for bias in parameters[1::2]], flat_centre, gain)
-    return torch.from_numpy(out.transpose(0, 3, 1, 2))
+def _forward(passes: list["Pass"], centre: Tensor | None, gain: float, parameters: Sequence[Tensor]) -> Tensor:
+    flat_centre = np.zeros(len(passes[0].background), np.float32) if centre is None else centre.numpy().ravel()
+    filters, biases = _filters(parameters), [bias.numpy(force=True) for bias in parameters[1::2]]
+    parts = map_in_threads(lambda one: one.forward(filters, biases, flat_centre, gain), passes)
+    return torch.from_numpy((parts[0] if len(parts) == 1 else np.concatenate(parts)).transpose(0, 3, 1, 2))
+
+
+def _backward(passes: list["Pass"], grad: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    filters, out_grad = _filters(parameters), np.ascontiguousarray(grad.numpy().transpose(0, 2, 3, 1))
+    parts = [
+        (one, out_grad[end - len(one.frames) : end])
+        for one, end in zip(passes, accumulate(len(one.frames) for one in passes))
+    ]
+    totals, *others = map_in_threads(lambda part: part[0].backward(filters, part[1]), parts)
+    for gradients in others:  # in a fixed order, so that the sum is the same every time
+        for total, gradient in zip(totals, gradients):
+            total += gradient
+    for index in range(0, len(totals), 2):
+        out_channels, channels, kernel, _ = parameters[index].shape
+        totals[index] = totals[index].reshape(out_channels, kernel, kernel, channels).transpose(0, 3, 1, 2)
+    return [torch.from_numpy(total) for total in totals]
 
 
 class _Convolutions(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        work: "Pass",
+        passes: list["Pass"],
         layers: tuple[Layer, ...],
         frames: Tensor,
         centre: Tensor | None,
         gain: float,
         *parameters: Tensor,
     ) -> Tensor:
-        ctx.work, ctx.layers, ctx.gain = work, layers, gain
+        ctx.passes, ctx.layers, ctx.gain = passes, layers, gain
         ctx.save_for_backward(frames, centre, *parameters)
-        return _forward(work, centre, gain, parameters)
+        return _forward(passes, centre, gain, parameters)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -126,12 +150,7 @@ class _Convolutions(torch.autograd.Function):
             with torch.enable_grad():
                 out = _plain(ctx.layers, (frames.float() if centre is None else frames - centre) * ctx.gain, parameters)
             return (None,) * 5 + torch.autograd.grad(out, parameters, grad, create_graph=torch.is_grad_enabled())
-        found = ctx.work.backward(_filters(parameters), np.ascontiguousarray(grad.numpy().transpose(0, 2, 3, 1)))
-        for index, layer in enumerate(ctx.layers):
-            found[2 * index] = (
-                found[2 * index].reshape(layer.channels, layer.kernel, layer.kernel, -1).transpose(0, 3, 1, 2)
-            )
-        return (None,) * 5 + tuple(map(torch.from_numpy, found))
+        return (None,) * 5 + tuple(_backward(ctx.passes, grad, parameters))
 
 
 def _plain(layers: tuple[Layer, ...], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:

@@ -23,12 +23,13 @@ class Pairs(NamedTuple):
 
 
 class Pass:
-    """One batch on its way through the layers. Making it finds what differs from the background.
+    """One thread's part of a batch, on its way through the layers. Making it finds what differs from the background.
 
     Filters are contiguous arrays [out channels, k × k × in channels].
     """
 
-    def __init__(self, frames: np.ndarray, layers: tuple[Layer, ...]) -> None:
+    def __init__(self, frames: np.ndarray, layers: tuple[Layer, ...], most_work: float) -> None:
+        """It `pays` if it needs no more than `most_work` times the multiplications of plain convolutions."""
         count, channels, height, width = frames.shape
         self.frames, self.stack = frames.reshape(count, -1), stack_of(channels, height, width, layers)
         ballots = np.empty((4, self.frames.shape[1]), frames.dtype)
@@ -40,9 +41,9 @@ class Pass:
         self.images, self.positions = owners[0, :found], owners[1, :found]
         self.pairs: list[Pairs] = []
         self.tape: list[tuple[np.ndarray, np.ndarray]] = []  # each layer's input, and its output before the ReLU
+        self.pays = self._link_all(most_work)
 
-    def plan(self, most: float) -> bool:
-        """Link the cells of every layer, unless that leads to more than this share of the plain multiplications."""
+    def _link_all(self, most: float) -> bool:
         count, images, positions = len(self.frames), self.images, self.positions
         if len(images) > most * count * len(self.stack.corners):  # the share only grows from layer to layer
             return False

@@ -13,15 +13,17 @@ import torch
 from backtrail.base.machine import usable_cores
 
 SMALL_NETWORK = 1_000_000  # weights
+SMALL_NETWORK_THREADS = 4  # its operations are too short to be shared between more
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def threads_for(agent: Any) -> int:
-    """A small network gains nothing from a second thread, whose core the emulator can use instead."""
+    """The learner's threads. The emulator gets the cores that are left, or shares them all if none is."""
     model = getattr(agent, "model", None)
     weights = sum(p.numel() for p in model.parameters()) if isinstance(model, torch.nn.Module) else SMALL_NETWORK
     if weights < SMALL_NETWORK and getattr(agent, "_model_given", None) != "impala":  # few weights, much arithmetic
-        return 1
+        convolves = model is not None and any(isinstance(part, torch.nn.Conv2d) for part in model.modules())
+        return max(min(torch.get_num_threads(), usable_cores() // 2, SMALL_NETWORK_THREADS), 1) if convolves else 1
     return min(torch.get_num_threads(), usable_cores())
 
 

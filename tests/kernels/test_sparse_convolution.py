@@ -16,6 +16,7 @@ from backtrail.base.observations import ObservationLayout
 from backtrail.kernels import sparse_convolution, tables
 from backtrail.kernels.own_networks import call_skipping_background, first_convolution
 from backtrail.kernels.sparse_convolution import convolve
+from backtrail.kernels.threads import map_in_threads
 from backtrail.nn.torsos import BuiltinTorso, use_fast_paths
 from backtrail.run.tuning import torch_threads
 from tests.screens import played
@@ -110,6 +111,17 @@ def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed):
     assert count == len(layers) and torch.equal(found, expected)
     for ours, theirs in zip(*(torch.autograd.grad(out, list(layers.parameters()), grad) for out in (found, expected))):
         assert torch.equal(ours, theirs)
+
+
+def test_threads_share_a_batch_and_give_the_same_every_time(passes):
+    (plain, fast), frames = encoders(), stacks("Pong", 42, count=26)
+    expected = outcome(plain, lambda: plain(frames))
+    with torch_threads(3):
+        first, second = (outcome(fast, lambda: fast(frames)) for _ in range(2))
+        with pytest.raises(ZeroDivisionError):
+            map_in_threads(lambda number: 1 / number, [2, 1, 0])
+    assert_same(first, expected)
+    assert all(map(torch.equal, first, second)) and sorted(len(one.frames) for one in passes) == [8, 8, 9, 9, 9, 9]
 
 
 @pytest.mark.parametrize(("game", "sparse"), [("Pong", True), ("noise", False)])
