@@ -3,7 +3,35 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.pop("DISPLAY", None)
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    about = "Run each learning test on the seeds 0 to N - 1. Add `-m learning` to run no other test."
+    parser.addoption("--seeds", type=int, default=1, metavar="N", help=about)
+
+
+def pytest_configure(config):
+    count = config.getoption("seeds")
+    if count < 1:
+        raise pytest.UsageError("--seeds takes how many seeds to run, which is at least 1.")
+
+    class Seeds:
+        @pytest.fixture(params=range(count), ids="seed{}".format)
+        def seed(self, request):
+            """A test of what an agent learns takes this, and must pass whatever it is."""
+            return request.param
+
+    config.pluginmanager.register(Seeds())
+    config.addinivalue_line("markers", "learning: takes the seed fixture")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "seed" in item.fixturenames:
+            item.add_marker("learning")

@@ -87,6 +87,27 @@ class Cue(gymnasium.Env):
         return np.array([0, self.count == self.delay], np.float32), reward, over, False, {}
 
 
+class Fork(gymnasium.Env):
+    """The action that matches the cue takes the good road. `delay` steps on, that road pays 1 and the other −1."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (4,)), spaces.Discrete(2)
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.count = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1, 0, 0, 0]), {}
+
+    def step(self, action):
+        if self.count == 0:
+            self.road = 1.0 if action == self.cue else -1.0
+        self.count += 1
+        over = self.count > self.delay
+        return np.float32(self.road * (np.arange(4) == self.count)), self.road * over, over, False, {}
+
+
 class Corridor(gymnasium.Env):
     """One action in each room leads on, and the others end the episode. Only the last step pays."""
 

@@ -8,39 +8,40 @@ from gymnasium import spaces
 from torch import nn
 
 import backtrail as bt
-from tests.toys import SMALL, VECTOR, Counter, Cue, Sampled, statistic, train, weights
+from tests.toys import SMALL, VECTOR, Counter, Cue, Fork, Sampled, statistic, train, weights
 
 SWITCHES = dict(double=True, dueling=True, n_step=3, prioritized=True, recurrent=True, memory_weight=0.4)
 OFF = dict(double=False, dueling=False, n_step=1, prioritized=False, recurrent=False, memory_weight=0)
 
 
-def bandit():
-    return Cue(delay=0)
-
-
 @pytest.mark.parametrize("on", [on for n in range(7) for on in itertools.combinations(SWITCHES, n)], ids="+".join)
-def test_every_combination_of_switches_learns(on):
-    settings = {**SMALL, **OFF, **{name: SWITCHES[name] for name in on}, "update_interval": 8, "lr": 0.01}
-    agent = bt.agents.DQN(*bt.spaces_of(bandit), **settings)
-    train(agent, bandit, 480)
-    assert agent.q_values([[-1, 0], [1, 0]], planned=True) == pytest.approx(np.array([[1, -1], [-1, 1]]), abs=0.5)
+def test_every_combination_of_switches_learns(on, seed):
+    """The reward comes just after the n-step return from the fork ends. Without a bootstrap, the values there are 0."""
+    settings = {**SMALL, **OFF, **{name: SWITCHES[name] for name in on}}
+    settings |= dict(hidden_size=32, minibatch_size=32, update_interval=8, target_update_interval=32, gamma=0.9)
+    settings |= dict(sequence_length=4, burn_in=0, lr=0.02, optimization=dict(final_lr_ratio=0.02, lr_decay_steps=640))
+    agent = bt.agents.DQN(*bt.spaces_of(Fork), seed=seed, **settings)
+    train(agent, lambda: Fork(delay=agent.n_step), 640)
+    expected = 0.9**agent.n_step * np.array([[1, -1], [-1, 1]])
+    for planned in (False, True):
+        assert agent.q_values([[-1, 0, 0, 0], [1, 0, 0, 0]], planned=planned) == pytest.approx(expected, abs=0.3)
 
 
-def test_with_default_settings_only_the_recurrent_agent_remembers_a_cue():
+def test_with_default_settings_only_the_recurrent_agent_remembers_a_cue(seed):
     scores = []
     for cls in (bt.agents.RecurrentDQN, bt.agents.DoubleDQN):
-        train(agent := cls(*bt.spaces_of(Cue)), Cue, 10_000)
+        train(agent := cls(*bt.spaces_of(Cue), seed=seed), Cue, 10_000)
         scores.append(bt.evaluate(agent, Cue, 100).mean)
     assert scores[0] == 1 and scores[1] < 0.3
 
 
-def test_with_default_settings_double_dqn_balances_cartpole():
-    agent = bt.agents.DoubleDQN(*bt.spaces_of("CartPole-v1"))
+def test_with_default_settings_double_dqn_balances_cartpole(seed):
+    agent = bt.agents.DoubleDQN(*bt.spaces_of("CartPole-v1"), seed=seed)
     assert bt.train(agent, "CartPole-v1", progress=False, target_score=475).greedy.mean >= 475
 
 
 @pytest.mark.parametrize("settings", [{}, dict(recurrent=True, value_rescaling=True, burn_in=0)], ids=str)
-def test_a_time_limit_is_not_an_ending(settings):
+def test_a_time_limit_is_not_an_ending(settings, seed):
     class OneState(Counter):
         action_space = spaces.Discrete(1)
 
@@ -50,7 +51,9 @@ def test_a_time_limit_is_not_an_ending(settings):
     def env():
         return OneState(5, truncates=True)
 
-    agent = bt.agents.DQN(*bt.spaces_of(env), gamma=0.9, lr=0.01, target_update_interval=40, **SMALL, **settings)
+    agent = bt.agents.DQN(
+        *bt.spaces_of(env), gamma=0.9, lr=0.01, target_update_interval=40, seed=seed, **SMALL, **settings
+    )
     train(agent, env, 2000)
     assert agent.q_values([[1.0]]) == pytest.approx(10, abs=0.5)
 

@@ -79,12 +79,12 @@ def test_each_update_has_one_whole_episode_from_each_environment_begun_under_its
 
 
 @pytest.mark.parametrize(("truncates", "value"), [(True, 10), (False, 1)])
-def test_a_truncated_episode_bootstraps_from_the_learned_baseline(truncates, value):
+def test_a_truncated_episode_bootstraps_from_the_learned_baseline(truncates, value, seed):
     class OneState(Counter):
         def observation(self):
             return np.ones(1, np.float32)
 
-    agent = bt.agents.REINFORCE(VECTOR, spaces.Discrete(2), gamma=0.9, hidden_size=8)
+    agent = bt.agents.REINFORCE(VECTOR, spaces.Discrete(2), gamma=0.9, hidden_size=8, seed=seed)
     episodes = batches_of(agent, lambda: OneState(1, truncates=truncates), 600, n_envs=4)[-1]
     assert episodes.baseline == pytest.approx(value, abs=0.1)
 
@@ -107,18 +107,18 @@ def test_one_step_an_update_keeps_the_weights_finite(baseline):
     assert statistic(agent, "n_updates") == 20 and weights(agent).isfinite().all()
 
 
-def test_with_default_settings_it_balances_cartpole():
-    agent = bt.agents.REINFORCE(*bt.spaces_of("CartPole-v1"))
+def test_with_default_settings_it_balances_cartpole(seed):
+    agent = bt.agents.REINFORCE(*bt.spaces_of("CartPole-v1"), seed=seed)
     assert bt.train(agent, "CartPole-v1", progress=False, eval_interval=20_000, target_score=475).greedy.mean >= 475
 
 
-def test_a_recurrent_policy_remembers_a_cue():
-    train(agent := bt.agents.REINFORCE(*bt.spaces_of(Cue), recurrent=True), Cue, 12_000)
+def test_a_recurrent_policy_remembers_a_cue(seed):
+    train(agent := bt.agents.REINFORCE(*bt.spaces_of(Cue), recurrent=True, seed=seed), Cue, 12_000)
     assert bt.evaluate(agent, Cue, 50).mean == 1
 
 
-def test_a_gaussian_policy_learns_and_greedy_takes_its_mode():
-    agent = bt.agents.REINFORCE(*bt.spaces_of(Target))
+def test_a_gaussian_policy_learns_and_greedy_takes_its_mode(seed):
+    agent = bt.agents.REINFORCE(*bt.spaces_of(Target), seed=seed)
     before = bt.evaluate(agent, Target, 50).mean
     train(agent, Target, 3000)
     greedy, stochastic = (bt.evaluate(agent, Target, 50, policy) for policy in ("greedy", "stochastic"))

@@ -26,26 +26,36 @@ def score(agent, env):
 
 
 @pytest.mark.parametrize(("mixer", "expected"), [("qmix", 8), ("vdn", 7)])
-def test_two_step_game_under_full_exploration(mixer, expected):
-    assert score(trained(QMIX, TwoStep, 10_000, mixer=mixer, explorer=RANDOM), TwoStep) == expected
+def test_two_step_game_under_full_exploration(mixer, expected, seed):
+    assert score(trained(QMIX, TwoStep, 10_000, mixer=mixer, explorer=RANDOM, seed=seed), TwoStep) == expected
 
 
-@pytest.mark.parametrize(("cls", "settings"), [(QMIX, {}), (QMIX, {"share_weights": False}), (MADDPG, {})])
-def test_a_recurrent_team_remembers_a_cue_and_a_feed_forward_one_cannot(cls, settings):
-    assert score(trained(cls, Recall, 2500, recurrent=True, **FAST, **settings), Recall) == 2
-    assert score(trained(cls, Recall, 2500, recurrent=False, **FAST, **settings), Recall) < 1
+@pytest.mark.parametrize(
+    ("cls", "settings"),
+    [
+        (QMIX, FAST),
+        (QMIX, dict(FAST, share_weights=False)),
+        # An actor learns only once its critic has. At FAST's rate and width it has lost the cue by then.
+        (MADDPG, dict(minibatch_size=32, replay_start_size=100, update_interval=8)),
+    ],
+)
+def test_a_recurrent_team_remembers_a_cue_and_a_feed_forward_one_cannot(cls, settings, seed):
+    assert score(trained(cls, Recall, 2500, recurrent=True, seed=seed, **settings), Recall) == 2
+    assert score(trained(cls, Recall, 2500, recurrent=False, seed=seed, **settings), Recall) < 1
 
 
 @pytest.mark.parametrize("mixer", ["qmix", "independent"])
-def test_an_agent_reads_the_neighbours_that_were_chosen_for_it(mixer):
-    settings = dict(FAST, mixer=mixer, recurrent=False)
+def test_an_agent_reads_the_neighbours_that_were_chosen_for_it(mixer, seed):
+    settings = dict(FAST, mixer=mixer, recurrent=False, seed=seed)
     assert score(trained(QMIX, Peek, 1500, neighbours={"b": ["c", "a"]}, **settings), Peek) == 1
     assert score(trained(QMIX, Peek, 1500, neighbours={"b": ["c"], "c": ["a"]}, **settings), Peek) < 0.5
 
 
 @pytest.mark.parametrize("settings", [{}, {"model_others": True}, {"model_others": True, "model_keys": ["speak"]}])
-def test_rivals_with_box_and_dict_actions_each_learn_their_own_best(settings):
-    agent = trained(MADDPG, MoveAndSpeak, 4000, **{**FAST, "lr": 2e-3}, explorer="AdditiveGaussian(0.4)", **settings)
+def test_rivals_with_box_and_dict_actions_each_learn_their_own_best(settings, seed):
+    agent = trained(
+        MADDPG, MoveAndSpeak, 4000, **dict(FAST, lr=2e-3, seed=seed), explorer="AdditiveGaussian(0.4)", **settings
+    )
     with agent.eval_mode():
         actions = agent.act(MoveAndSpeak().reset()[0])
     assert actions["a"]["speak"] == 2
@@ -53,14 +63,16 @@ def test_rivals_with_box_and_dict_actions_each_learn_their_own_best(settings):
 
 
 @pytest.mark.parametrize(("cls", "expected"), [(QMIX, 20), (MADDPG, 10)])
-def test_a_time_limit_does_not_stop_bootstrapping(cls, expected):
+def test_a_time_limit_does_not_stop_bootstrapping(cls, expected, seed):
     settings = dict(FAST, gamma=0.9, recurrent=False, n_step=3, target_update_interval=32, soft_update_tau=1)
-    assert statistic(trained(cls, Steady, 3000, **settings), "q_taken_mean") == pytest.approx(expected, rel=0.05)
+    assert statistic(trained(cls, Steady, 3000, seed=seed, **settings), "q_taken_mean") == pytest.approx(
+        expected, rel=0.05
+    )
 
 
-def test_an_agent_that_is_terminated_has_no_future_and_one_that_is_truncated_has():
+def test_an_agent_that_is_terminated_has_no_future_and_one_that_is_truncated_has(seed):
     settings = dict(FAST, gamma=0.5, recurrent=False, mixer="independent", target_update_interval=64, explorer=RANDOM)
-    q = trained(QMIX, Leaving, 3000, **settings, share_weights=False).q_values([Leaving().reset()[0]])
+    q = trained(QMIX, Leaving, 3000, **settings, share_weights=False, seed=seed).q_values([Leaving().reset()[0]])
     assert [q[name].max() for name in "abc"] == pytest.approx([1, 2, 1.75], abs=0.08)
 
 

@@ -126,7 +126,7 @@ def test_a_replayed_window_gives_the_values_and_priorities_seen_while_acting(cor
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_its_value(recurrent):
+def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_its_value(recurrent, seed):
     class Three(Sampled):
         """One step. The actions pay 0.3 and 0.1, and a third is never legal."""
 
@@ -140,7 +140,7 @@ def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_it
         return Three(spaces.Discrete(1))
 
     settings = dict(SMALL, recurrent=recurrent, value_rescaling=False, dueling=False, lr=0.003, advantage_learning=0.5)
-    agent = bt.agents.DQN(*bt.spaces_of(env), explorer="ConstantEpsilonGreedy(1)", **settings)
+    agent = bt.agents.DQN(*bt.spaces_of(env), explorer="ConstantEpsilonGreedy(1)", seed=seed, **settings)
     agent.model.head.bias.data[2] = 5
     train(agent, env, 1200)
     assert agent.q_values([0])[0, :2] == pytest.approx([0.3, 0.3 - 0.2 / (1 - 0.5)], abs=0.02)

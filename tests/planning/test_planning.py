@@ -56,9 +56,14 @@ def test_the_value_buffer_averages_each_lanes_own_nearest_recent_rows(seed, coun
 
 
 @pytest.mark.parametrize("settings", [{}, {"recurrent": True}, {"planning": bt.Planning(values="fresh")}], ids=str)
-def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loading(settings, tmp_path):
+def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loading(settings, seed, tmp_path):
     agent = bt.agents.EVA(
-        *bt.spaces_of(Corridor), lr=0, update_interval=200, explorer=bt.explorers.ConstantEpsilonGreedy(0.4), **settings
+        *bt.spaces_of(Corridor),
+        seed=seed,
+        lr=0,
+        update_interval=200,
+        explorer=bt.explorers.ConstantEpsilonGreedy(0.4),
+        **settings,
     )
     before = weights(agent)
     train(agent, Corridor, 3000, outdir=tmp_path)
