@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from backtrail.base.errors import NonFiniteError, UsageError
 from backtrail.base.images import resize
-from backtrail.base.spaces import SUPPORTED
+from backtrail.base.spaces import SUPPORTED, Codes
 
 MASK_KEY = "action_mask"
 Path = tuple[str | int, ...]
@@ -19,7 +19,7 @@ Arrays = tuple[np.ndarray, ...]
 Batch = TypeVar("Batch", bound=Any)  # an array or a tensor
 # How a Box is read. "auto" looks at its shape, dtype and bounds, and "shape" at its shape alone.
 ReadAs = Literal["auto", "image", "vector", "shape"]
-LARGE = 300.0  # an input of this size drowns one of size 1 beside it
+LARGE = 100.0  # beside an input much larger than this, one of size 1 is not learned from
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -55,7 +55,7 @@ class Leaf:
     def __str__(self) -> str:
         size = "x".join(map(str, self.given_shape))
         if self.kind == "category":
-            return f"{self.sizes.size} categories" if self.sizes.size > 1 else f"a category of {self.sizes.item()}"
+            return f"{size} categories" if self.sizes.size > 1 else f"a category of {self.sizes.item()}"
         scaled = f", divided by {self.scale:g}" if self.scale != 1 else ""
         if self.kind == "vector":
             flattened = f" (flattened from {size})" if len(self.given_shape) > 1 else ""
@@ -87,7 +87,7 @@ class ObservationLayout:
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         self.leaves = tuple(
             _as_image(leaf, frame_size, resize_from) if for_builtin and leaf.kind == "image" else leaf
-            for leaf in _leaves(space, (), read_as)
+            for leaf in _leaves(space, (), read_as, codes=for_builtin and read_as == "auto")
         )
         self._limit = LARGE  # the largest input that needs no closer look
         if not self.leaves:
@@ -184,14 +184,17 @@ def _nest(space: spaces.Space, values: Iterator[Any], top: bool = False) -> Any:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def _leaves(space: spaces.Space, path: Path, read_as: ReadAs) -> Iterator[Leaf]:
+def _leaves(space: spaces.Space, path: Path, read_as: ReadAs, codes: bool) -> Iterator[Leaf]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in _children(space, not path):
-            yield from _leaves(part, (*path, key), read_as)
+            yield from _leaves(part, (*path, key), read_as, codes)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         start = np.asarray(space.start, np.int64)
         yield Leaf(path, "category", sizes.shape, sizes.shape, np.dtype(np.int64), sizes=sizes, start=start)
+    elif isinstance(space, Codes) and codes:
+        sizes, start = np.broadcast_to(space.sizes, space.shape).copy(), np.zeros(space.shape, np.int64)
+        yield Leaf(path, "category", space.shape, space.shape, np.dtype(np.int64), sizes=sizes, start=start)
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         shape, given = space.shape, np.dtype(space.dtype)
         dtype = np.dtype(np.uint8 if given.kind == "b" else given if given.itemsize == 1 else np.float32)

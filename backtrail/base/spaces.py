@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,17 @@ class TeamSpaces(dict):
     def __init__(self, by_agent: Any = (), state: spaces.Space | None = None) -> None:
         super().__init__(by_agent)
         self.state = state
+
+
+class Codes(spaces.Box):
+    """Bytes that are declared as an image, but are categories. Channel `i`, on the last axis, has `sizes[i]`."""
+
+    def __init__(self, shape: Sequence[int], sizes: Sequence[int]) -> None:
+        super().__init__(0, 255, tuple(shape), np.uint8)
+        self.sizes = list(sizes)
+
+    def sample(self, mask: None = None, probability: None = None) -> np.ndarray:
+        return self.np_random.integers(self.sizes, size=self.shape, dtype=np.uint8)
 
 
 def modernise(space: Any) -> spaces.Space:
@@ -84,7 +96,8 @@ def to_json(space: Any) -> dict[str, Any]:
         return {"type": "Team", "spaces": [[name, to_json(part)] for name, part in space.items()], "state": state}
     if "Box" in kinds:
         bounds = {name: _bound(getattr(space, name)) for name in ("low", "high")}
-        return {"type": "Box", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name, **bounds}
+        codes = {"codes": space.sizes} if isinstance(space, Codes) else {}
+        return {"type": "Box", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name, **bounds, **codes}
     if "Discrete" in kinds:
         return {"type": "Discrete", "n": int(space.n), "start": int(getattr(space, "start", 0))}
     if "MultiDiscrete" in kinds:
@@ -104,6 +117,8 @@ def from_json(data: dict[str, Any]) -> Any:
         case "Team":
             state = data["state"] and from_json(data["state"])
             return TeamSpaces([(name, from_json(part)) for name, part in data["spaces"]], state)
+        case "Box" if "codes" in data:
+            return Codes(data["shape"], data["codes"])
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (np.broadcast_to(np.array(data[name], object).astype(dtype), shape) for name in ("low", "high"))
@@ -126,7 +141,7 @@ def signature(space: Any) -> Any:
 
     def strip(data: Any) -> Any:
         if isinstance(data, dict):
-            return {key: strip(item) for key, item in data.items() if key not in ("low", "high", "dtype")}
+            return {key: strip(item) for key, item in data.items() if key not in ("low", "high", "dtype", "codes")}
         return [strip(item) for item in data] if isinstance(data, list) else data
 
     return strip(to_json(space))

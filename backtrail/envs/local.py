@@ -9,6 +9,7 @@ from ale_py.env import AtariEnv
 from gymnasium import spaces
 
 from backtrail.base.errors import UsageError
+from backtrail.compat.minigrid import is_minigrid
 from backtrail.compat.old_gym import CurrentApi, layers_of
 from backtrail.envs.base import Envs, Info, Seeds, Step
 from backtrail.envs.infos import batched, objects
@@ -61,7 +62,7 @@ class GymEnvs(Envs):
         self.envs = [env.env if isinstance(env, CurrentApi) else env for env in envs]  # as a hook expects them
         with _closed_on_error(envs):
             super().__init__(len(envs), *self._spaces(), seed)
-            self.is_atari = self.apply(0, plays_atari)
+            self.is_atari, self.is_minigrid = self.apply(0, plays_atari), self.apply(0, is_minigrid)
         self._obs: list[Any] = [None] * len(envs)
         self._infos: list[Info] = [{}] * len(envs)
 

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from backtrail.base.errors import BacktrailError, UsageError
 from backtrail.base.machine import usable_cores
 from backtrail.base.spaces import TeamSpaces, marked, readable
+from backtrail.compat.minigrid import with_codes
 from backtrail.compat.old_gym import CurrentApi, as_gymnasium
 from backtrail.compat.pettingzoo import OneTeam
 from backtrail.envs.atari import AtariEnvs, RawGame, SingleAtariEnvs, SingleGame
@@ -54,7 +55,8 @@ def spaces_of(env: Any, **options: Any) -> tuple[Any, Any]:
 def spaces_in(envs: Envs, warn: bool = False) -> tuple[Any, Any]:
     if isinstance(envs, TeamEnvs):
         return readable(envs.team_spaces[0], warn), envs.team_spaces[1]
-    return marked(readable(envs.single_observation_space, warn), envs.is_atari), envs.single_action_space
+    observations = readable(with_codes(envs.single_observation_space, envs.is_minigrid), warn)
+    return marked(observations, envs.is_atari), envs.single_action_space
 
 
 def is_instance(env: object) -> bool:

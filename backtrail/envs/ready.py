@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from backtrail.base.actions import flat_flags
 from backtrail.base.observations import MASK_KEY
+from backtrail.compat.minigrid import is_minigrid
 from backtrail.envs.base import Envs, Info, Seeds, Step
 from backtrail.envs.local import plays_atari
 
@@ -31,6 +32,7 @@ class ReadyEnvs(Envs):
         self._is_ale = type(envs).__name__ == "AtariVectorEnv"
         inner = envs.unwrapped
         self.is_atari = _plays_atari(inner)
+        self.is_minigrid = isinstance(inner, SyncVectorEnv) and is_minigrid(inner.envs[0])
         self._masks_of: Callable[[], Any] | None = getattr(envs, "action_masks", getattr(inner, "action_masks", None))
         if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "action_masks")):
             self._masks_of = functools.partial(inner.call, "action_masks")

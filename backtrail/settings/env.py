@@ -12,7 +12,7 @@ class EnvSettings(Settings):
     sticky: float | None = setting(None, "Atari: the chance that a frame repeats the last action.", low=0, high=1)
     flicker: float = setting(0.0, "The chance that a frame is blank.", low=0, high=1)
     frame_stack: int | None = setting(
-        None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1
+        None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1, high=1024
     )
     subprocess: bool = setting(False, "Run each Gymnasium environment in a process of its own.")
     env_kwargs: dict | None = setting(None, "The environment's arguments, or a game's options.")  # noqa: RUF009

@@ -12,6 +12,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import ClipReward, TimeLimit
 
 import backtrail as bt
+from backtrail.base.observations import ObservationLayout
+from backtrail.base.spaces import from_json, to_json
 from backtrail.envs.saved import recorded, require_same_options, saved_env, saved_options
 from backtrail.settings.env import EnvSettings
 from tests.toys import VECTOR, Counter, Sampled, train
@@ -150,3 +152,18 @@ def test_minigrid_trains_and_resumes_by_its_id(tmp_path):
         assert train(agent, name, steps, n_envs=2, outdir=tmp_path, resume=True).steps == steps
     assert list(bt.load(tmp_path).observation_space) == ["direction", "image"]
     assert saved_env({"env": name}) == "MiniGrid-Empty-Random-6x6-v0"
+
+
+@pytest.mark.filterwarnings("ignore:The agent does not see")
+@pytest.mark.parametrize(
+    ("wrapper", "read"),
+    [
+        ("ImgObsWrapper", "7x7x3 categories"),
+        ("FullyObsWrapper", "['image'] 5x5x3 categories"),
+        ("RGBImgPartialObsWrapper", "['image'] an image"),
+    ],
+)
+def test_minigrids_codes_are_categories_and_its_pictures_are_images(wrapper, read):
+    name, options = "MiniGrid-DoorKey-5x5-v0", {"wrappers": [f"minigrid.wrappers:{wrapper}"]}
+    layout = ObservationLayout(from_json(to_json(bt.spaces_of(name, **options)[0])), read_as="auto")
+    assert read in str(layout) and len(layout.encode(bt.make_env(name, 16, **options).reset()[0])[0]) == 16
