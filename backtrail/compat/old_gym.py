@@ -87,7 +87,7 @@ class CurrentApi(gymnasium.Env):
         obs, info = result if self._has_info(result) else (result, {})
         if obs is None:
             raise UsageError(f"The reset of {self.env} returned no observation. Let it return (obs, info).")
-        return obs, self._with_mask(_as_info(info))
+        return obs, self._with_mask(as_info(info))
 
     def _seed_otherwise(self, seed: int) -> None:
         method = wrapped_attribute(self.env, "seed")
@@ -117,11 +117,11 @@ class CurrentApi(gymnasium.Env):
             result = self._five_of(result)
         obs, reward, terminated, truncated, info = result
         if type(reward) is not float:
-            reward = _one_number("reward", reward)
+            reward = one_number("reward", reward)
         if type(terminated) is not bool or type(truncated) is not bool:
-            terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+            terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
         if type(info) is not dict:
-            info = _as_info(info)
+            info = as_info(info)
         return obs, reward, terminated, truncated, info if terminated else self._with_mask(info)
 
     def _five_of(self, result: Any) -> tuple[Any, ...]:
@@ -134,7 +134,7 @@ class CurrentApi(gymnasium.Env):
         obs, reward, done, info = result
         if isinstance(info, bool | np.bool_):  # both flags, and no info
             return obs, reward, done, info, {}
-        done, info = _flag("done", done), _as_info(info)
+        done, info = as_flag("done", done), as_info(info)
         timed_out = done and bool(info.get("TimeLimit.truncated", False))
         return obs, reward, done and not timed_out, timed_out or bool(info.get("needs_reset", False)), info
 
@@ -167,11 +167,11 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, int | float | np.number | np.bool_ | np.ndarray | list | tuple)
 
 
-def _as_info(info: object) -> Info:
+def as_info(info: object) -> Info:
     return dict(info) if isinstance(info, Mapping) else {}
 
 
-def _one_number(name: str, value: Any) -> float:
+def one_number(name: str, value: Any) -> float:
     try:
         if not isinstance(value, str | bytes):
             return float(value if isinstance(value, int | float) else np.asarray(_detached(value)).item())
@@ -185,5 +185,5 @@ def _detached(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value  # a tensor may be on a GPU, or need a gradient
 
 
-def _flag(name: str, value: object) -> bool:
-    return value is not None and bool(_one_number(name, value))
+def as_flag(name: str, value: object) -> bool:
+    return value is not None and bool(one_number(name, value))

@@ -10,7 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from backtrail.base.errors import UsageError, did_you_mean, import_extra
+from backtrail.base.observations import MASK_KEY
 from backtrail.base.spaces import TeamSpaces, modernise
+from backtrail.compat.old_gym import as_info, one_number
 
 # An agent's status at an observation. One that has just been truncated acts no more, but still has a value.
 GONE, ACTING, TRUNCATED = 0, 1, 2
@@ -73,14 +75,21 @@ class OneTeam:
         return spaces.Box(-np.inf, np.inf, np.shape(state))
 
     def reset(self, *, seed: int | None = None) -> tuple[Sight, dict[str, Any]]:
-        obs, infos = self.env.reset(seed=seed)
+        result = self.env.reset(seed=seed)
+        obs, infos = (result, {}) if isinstance(result, Mapping) else result  # early PettingZoo gave no infos
         if not self.env.agents:
             raise UsageError(f"{self.env} has no agents after reset. Let reset fill env.agents.")
         return self._sight(obs, infos, [ACTING if name in self.env.agents else GONE for name in self.names])
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[Sight, list[float], bool, bool, dict[str, Any]]:
         acted = [name for name, status in zip(self.names, self._status) if status == ACTING]
-        obs, rewards, terminated, truncated, infos = self.env.step({name: actions[name] for name in acted})
+        result = self.env.step({name: actions[name] for name in acted})
+        if len(result) != 5 or not all(isinstance(part, Mapping) for part in result[:4]):
+            raise UsageError(
+                f"The step of {self.env} must return five dicts by agent: observations, rewards, terminations, "
+                "truncations and infos. Split any `dones` into terminations and truncations."
+            )
+        obs, rewards, terminated, truncated, infos = result
         left = set(self.env.agents)
         status = [
             GONE if terminated.get(name) else TRUNCATED if truncated.get(name) and name in acted
@@ -89,13 +98,15 @@ class OneTeam:
         ]  # fmt: skip
         sight, info = self._sight(obs, infos, status)
         ended, cut = ACTING not in status, TRUNCATED in status
-        return sight, [rewards.get(name, 0.0) for name in self.names], ended and not cut, ended and cut, info
+        paid = [one_number("reward", rewards.get(name, 0.0)) for name in self.names]
+        return sight, paid, ended and not cut, ended and cut, info
 
     def _sight(self, obs: Any, infos: Any, status: list[int]) -> tuple[Sight, dict[str, Any]]:
         self._status = status
-        masks = {name: info["action_mask"] for name, info in infos.items() if "action_mask" in (info or ())}
+        infos = {name: info for name, info in as_info(infos).items() if isinstance(info, Mapping) and info}
+        masks = {name: info[MASK_KEY] for name, info in infos.items() if MASK_KEY in info}
         state = self.env.state() if self.observation_space.state is not None and any(status) else None
-        return Sight(obs, status, masks, state), {name: info for name, info in infos.items() if info}
+        return Sight(obs, status, masks, state), infos
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

@@ -80,7 +80,11 @@ class TeamEnvs(GymEnvs):
         return spaces.Dict(list(self.team_spaces[0].items())), spaces.Dict(list(self.team_spaces[1].items()))
 
     def _split(self, actions: Any) -> Any:
-        return self._batcher.split(actions, self.num_envs) if isinstance(actions, Mapping) else actions
+        if isinstance(actions, Mapping):
+            return self._batcher.split(actions, self.num_envs)
+        if not all(isinstance(row, Mapping) for row in actions):
+            raise UsageError(f"A team's actions are a dict with a batch for each of {list(self.agent_names)}.")
+        return actions
 
     def _join(self, rows: list[Any]) -> Any:
         return self._batcher.join(rows)

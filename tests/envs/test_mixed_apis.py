@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import backtrail as bt
 from backtrail.envs.infos import batched
 from backtrail.run.player import Player
+from tests.team_toys import Toy
 from tests.toys import SMALL, Counter, Masked, train
 
 
@@ -165,3 +166,29 @@ def test_action_masks_are_obeyed_in_a_ready_vector_environment(kind, mode):
     envs = kind([wrapped, MaskedByMethod], autoreset_mode=mode)
     assert train(bt.agents.DQN(*bt.spaces_of(envs), **SMALL), envs, 48).episodes == 14
     envs.close()
+
+
+class OddTeam(Toy):
+    length, actions = 3, dict.fromkeys("ab", spaces.MultiBinary(2))
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0]
+
+    def info(self, agent):
+        return {"seen": np.arange(self.count), "note": self.count or "none"} if agent == "a" else self.count
+
+    def pay(self, actions):
+        return {"a": np.array([1.0]), "b": 2}
+
+
+def test_a_team_may_have_odd_infos_and_rewards_and_multibinary_actions():
+    assert bt.evaluate(bt.agents.MADDPG(*bt.spaces_of(OddTeam)), OddTeam, 2).returns == [9, 9]
+
+
+def test_a_teams_four_dicts_are_refused_with_the_fix():
+    class Old(OddTeam):
+        def step(self, actions):
+            return super().step(actions)[:4]
+
+    with pytest.raises(ValueError, match="Split any `dones`"):
+        bt.evaluate(bt.agents.MADDPG(*bt.spaces_of(Old)), Old, 1)
