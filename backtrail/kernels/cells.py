@@ -31,7 +31,8 @@ def find_changes(
     frames: np.ndarray,
     background: np.ndarray,
     corners: np.ndarray,
-    width: int,
+    line: int,
+    depth: int,
     block: int,
     marks: np.ndarray,
     images: np.ndarray,
@@ -39,10 +40,11 @@ def find_changes(
 ) -> int:
     """List the cells of block × block pixels that need a row, and return their count.
 
-    `marks` is room for three planes, each with `block` more lines than a frame.
+    A frame is one or more planes, which have `depth` values to a pixel and `line` values to a line. `marks` is room
+    for three planes, each with `block` more lines.
     """
     pixels, lines, squares = marks[0], marks[1], marks[2]
-    area = len(pixels) - block * width
+    area = len(pixels) - block * line
     for position in range(len(corners)):
         images[position], positions[position] = 0, position
     count = np.uint64(len(corners))
@@ -53,11 +55,14 @@ def find_changes(
             plane, usual = frames[image, first:], background[first:]
             for i in range(area):
                 pixels[i] |= plane[i] != usual[i]
-        _any_of(pixels, block, width, lines, area)
-        _any_of(lines, block, 1, squares, area)
+        _any_of(pixels, block, line, lines, area)
+        _any_of(lines, block, depth, squares, area)
+        if depth > 1:
+            _any_of(squares, depth, np.int64(1), lines, area)
+        found = lines if depth > 1 else squares
         for position in range(len(corners)):
             images[count], positions[count] = image + 1, position  # the next one overwrites it, unless it counts
-            count += squares[corners[position]]
+            count += found[corners[position]]
     return int(count)
 
 

@@ -51,7 +51,8 @@ def convolve(
         return None
     from backtrail.kernels.tables import Pass
 
-    pixels = frames.contiguous().numpy()
+    as_they_lie = centre is None and frames.is_contiguous(memory_format=torch.channels_last)
+    pixels = (frames if as_they_lie else frames.contiguous()).numpy()
     threads = max(min(thread_count(), len(pixels) // SMALLEST_PART), 1)
     most = MOST_WORK * (threads / torch.get_num_threads()) ** THREAD_SCALING
     most /= BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1

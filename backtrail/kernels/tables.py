@@ -25,19 +25,21 @@ class Pairs(NamedTuple):
 class Pass:
     """One thread's part of a batch, on its way through the layers. Making it finds what differs from the background.
 
-    Filters are contiguous arrays [out channels, k × k × in channels].
+    Frames [B, C, H, W] are contiguous or channels-last. Filters are contiguous [out channels, k × k × C].
     """
 
     def __init__(self, frames: np.ndarray, layers: tuple[Layer, ...], most_work: float) -> None:
         """It `pays` if it needs no more than `most_work` times the multiplications of plain convolutions."""
         count, channels, height, width = frames.shape
-        self.frames, self.stack = frames.reshape(count, -1), stack_of(channels, height, width, layers)
+        channels_last = not frames.flags.c_contiguous
+        self.frames = (frames.transpose(0, 2, 3, 1) if channels_last else frames).reshape(count, -1)
+        self.stack, depth = stack_of(channels, height, width, layers, channels_last), channels if channels_last else 1
         ballots = np.empty((4, self.frames.shape[1]), frames.dtype)
         cells.vote(self.frames, ballots)
         self.background, corners, block = ballots[3], self.stack.corners, layers[0].stride
         owners = np.empty((2, (count + 1) * len(corners)), np.uint32)
-        marks = np.zeros((3, (height + block) * width), np.uint8)
-        found = cells.find_changes(self.frames, self.background, corners, width, block, marks, owners[0], owners[1])
+        marks = np.zeros((3, (height + block) * width * depth), np.uint8)
+        found = cells.find_changes(self.frames, self.background, corners, width * depth, depth, block, marks, *owners)
         self.images, self.positions = owners[0, :found], owners[1, :found]
         self.pairs: list[Pairs] = []
         self.tape: list[tuple[np.ndarray, np.ndarray]] = []  # each layer's input, and its output before the ReLU

@@ -47,11 +47,13 @@ class Stack(NamedTuple):
 
 
 @functools.cache
-def stack_of(channels: int, height: int, width: int, layers: tuple[Layer, ...]) -> Stack:
+def stack_of(channels: int, height: int, width: int, layers: tuple[Layer, ...], channels_last: bool) -> Stack:
     block = layers[0].stride
     corners = (np.arange(0, height, block)[:, None] * width + np.arange(0, width, block)).ravel()
     channel, y, x = np.indices((channels, block, block)).reshape(3, -1)
     offsets = (channel * height + y) * width + x
+    if channels_last:
+        corners, offsets = corners * channels, (y * width + x) * channels + channel
     convolutions = []
     for layer in layers:
         convolutions.append(taps := _taps_of(channels, height, width, layer, block))

@@ -91,8 +91,9 @@ def test_outputs_and_gradients_are_the_plain_ones(model, size, game, passes, mon
     ),
     st.tuples(st.integers(2, 19), st.integers(1, 4), st.integers(32, 37), st.integers(32, 37)),
     st.sampled_from([0, 0.002, 0.05, 1]),
+    st.booleans(),
 )
-def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed):
+def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed, channels_last):
     """Small whole numbers are added without rounding, so the results must be equal, ReLUs at zero included."""
     torch.manual_seed(seed)
     layers, channels, side = nn.Sequential(), shape[1], 32
@@ -105,7 +106,8 @@ def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed):
     centre = torch.randint(2, (1, *shape[1:])).float()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sparse_convolution, "MOST_WORK", 2.0)
-        found, count = convolve(list(layers), frames, centre, 2.0)
+        given = ((frames - centre).to(memory_format=torch.channels_last), None) if channels_last else (frames, centre)
+        found, count = convolve(list(layers), *given, 2.0)
     expected = layers((frames - centre) * 2)
     grad = torch.randint(-1, 2, expected.shape).float()
     assert count == len(layers) and torch.equal(found, expected)
