@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from backtrail import agents, explorers, nn, replay
+    from backtrail import agents, explorers, nn, ops, parts, replay, schedules
     from backtrail.base.errors import BacktrailError
     from backtrail.envs.make import make_env, spaces_of
     from backtrail.envs.tokens import TokenEnvs, Vocabulary
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from backtrail.study.running import StudyResult, run_study
 
 # Each name is imported when it is first used, so that `backtrail --help` need not wait for torch.
-_PACKAGES = ("agents", "explorers", "nn", "replay")
+_PACKAGES = ("agents", "explorers", "nn", "ops", "parts", "replay", "schedules")
 _NAMES = {
     "base.errors": ("BacktrailError",),
     "envs.make": ("make_env", "spaces_of"),
@@ -59,9 +59,12 @@ __all__ = [
     "load",
     "make_env",
     "nn",
+    "ops",
+    "parts",
     "plot",
     "replay",
     "run_study",
+    "schedules",
     "spaces_of",
     "train",
     "watch",

@@ -44,22 +44,22 @@ def quick_agent(cls, capacity, **settings):
 
 def fill_by_repeating(agent):
     """Fill replay with copies of what the agent has played so far. No game may have ended yet."""
-    store = agent._replay.store
+    store = agent.replay.store
     played = store.extent
     assert not store.wrapped and (store.newest // store.lanes == played // store.lanes - 1).all()
     agent._note_open_rows()
     shift = (store.size // played + 1) * played
     store.newest += shift
     source = store.ids_of(np.arange(store.size)) % played  # each slot's row, had play gone on repeating itself
-    arrays = [store.action, store.reward, store.terminal, store.acted, store.age, *store.columns.values()]
+    arrays = [store.action, store.reward, store.terminal, store.has_action, store.age, *store.columns.values()]
     for array in (*arrays, store.obs[0].pool, store.obs[0].back):
         original = array[:played].copy()
         for start in range(0, store.size, played):
             array[start : min(start + played, store.size)] = original[source[start : start + played]]
     store.episode_start += shift
     store.steps += shift
-    if agent._replay.memory is not None:  # no two real steps have the same embedding
+    if agent.replay.memory is not None:  # no two real steps have the same embedding
         for slots in np.array_split(np.arange(store.size), store.size // 10_000):
-            embeddings = agent._replay.memory.embeddings(slots)
-            agent._replay.memory.write(slots, embeddings + 0.05 * torch.randn_like(embeddings))
-    agent._replay.sampler.refresh()
+            embeddings = agent.replay.memory.embeddings(slots)
+            agent.replay.memory.write(slots, embeddings + 0.05 * torch.randn_like(embeddings))
+    agent.replay.index.refresh()

@@ -25,7 +25,7 @@ def seconds_for(agent, envs):
 def recall(agent, count=10, queries=200):
     """The share of the nearest rows by whole embedding that the search on projected keys finds."""
     memory = agent._memory
-    slots = np.flatnonzero(memory.store.acted)
+    slots = np.flatnonzero(memory.store.has_action)
     stored = memory.embeddings(slots)
     asked = np.random.default_rng(0).choice(len(slots), queries, replace=False)
     exact = slots[torch.cdist(stored[asked], stored).topk(count + 1, largest=False).indices]

@@ -24,27 +24,27 @@ def resident_bytes_a_step(name, steps):
     frames = [envs.reset()[0]] + [envs.step(rng.integers(6, size=LANES))[0] for _ in range(EPISODE)]
     agent = quick_agent(getattr(bt.agents, name), steps, model="nature")
     agent.q_values(frames[0])
-    embedding, state = rng.random((LANES, 512), np.float32), np.ones((LANES, agent._network.state_size), np.float32)
+    embedding, state = rng.random((LANES, 512), np.float32), np.ones((LANES, agent.network.state_size), np.float32)
     nothing, process = np.zeros(LANES, bool), psutil.Process()
     before = process.memory_info().rss
     agent._allocate(LANES)
-    replay = agent._replay
+    replay = agent.replay
     for row in range(steps // LANES):
         step = row % EPISODE
-        replay.store.arrive((frames[step],))
+        replay.store.begin_step((frames[step],))
         if agent.recurrent:
             replay.windows.record_state(state)
         if replay.memory is not None:
             replay.memory.write(replay.store.newest_slots, embedding)
         if step == 0:
-            replay.sampler.refresh()
+            replay.index.refresh()
         replay.store.add(nothing + 1, nothing + 1.0, nothing, nothing | (step == EPISODE - 1), (frames[step + 1],))
     return (process.memory_info().rss - before) / steps
 
 
 def microseconds_to_sample_and_update(size):
     store, rng = Store(size, 16, []), np.random.default_rng(0)
-    store.acted[:], store.newest[:] = True, store.lane_ids + size - 16
+    store.has_action[:], store.newest[:] = True, store.lane_ids + size - 16
     sampler = PrioritizedSampler(Windows(store, 1), rng, 0.6, 1e-3, lambda starts: rng.random(len(starts)))
     sampler.refresh()
     return 1e6 * min(timeit.repeat(lambda: sampler.update(sampler.sample(64).starts, rng.random(64)), number=500)) / 500

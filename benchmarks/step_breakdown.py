@@ -31,11 +31,11 @@ def main():
     def instrument(envs, agent, t):
         if t == WARM_UP:
             fill_by_repeating(agent)
-            replay = agent._replay
+            replay = agent.replay
             charge("waiting for the emulator", envs, "send", "recv", "reset")
             charge("acting and storing", agent, "batch_act", "batch_observe")
             charge("learning", agent, "learn_ahead")
-            charge("sampling", replay.sampler, "refresh", "sample", "update")
+            charge("sampling", replay.index, "refresh", "sample", "update")
             charge("sampling", replay.store, "read")
             charge("planning", agent._actor.planner, "adjust")
             charge("planning", replay.memory, "write")

@@ -10,7 +10,6 @@ from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.envs.base import Envs
-from backtrail.explorers.text import describe
 from backtrail.settings.fields import Settings
 from backtrail.settings.run import EnvSettings, RunSettings, run_preset
 
@@ -70,9 +69,9 @@ def agent_table(title, cls, recurrent_too):
             for name in ("Atari", "Vectors", "Paper")
         }
     agents = {name: cls(space, spaces.Discrete(2), **more) for name, (space, more) in kinds.items()}
-    more = [("model", [agent._model_given for agent in agents.values()], "small, nature, impala, or your own.")]
+    more = [("model", [agent.model_given for agent in agents.values()], "small, nature, impala, or your own.")]
     if recurrent_too:
-        short = [describe(agent.explorer).replace("EpsilonGreedy", "") for agent in agents.values()]
+        short = [agent.description()["explorer"].replace("EpsilonGreedy", "") for agent in agents.values()]
         more.append(
             (
                 "explorer",
@@ -126,7 +125,7 @@ def call_of(name, thing):
 
 def entry(name, thing, listed):
     """Each method is listed once, under the first class that has it."""
-    lines = [f"\n### `{name}`\n", f"`{call_of(name, thing)}`\n", inspect.getdoc(thing) + "\n"]
+    lines = [f"\n### `{name}`\n", f"`{call_of(name, thing)}`\n", (inspect.getdoc(thing) or "") + "\n"]
     for key, method in inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else ():
         ours = method.__module__.startswith("backtrail") and not issubclass(thing, Settings)
         if ours and key[0] != "_" and method not in listed and (method.__doc__ or key in PROTOCOL):
@@ -138,6 +137,7 @@ def entry(name, thing, listed):
 
 def api_page():
     text, listed = API_INTRO, {getattr(Envs, name) for name in ("record_spec", "from_record")}
+    listed |= {getattr(bt.agents.DQN, name) for name in ("rebuild", "description", "require_parts", "prepare")}
     packages = [name for name in bt.__all__ if inspect.ismodule(getattr(bt, name))]
     top = sorted(set(bt.__all__) - set(packages), key=lambda name: (name[0].isupper(), name))
     text += "\n## `bt`\n" + "".join(entry(name, getattr(bt, name), listed) for name in top)

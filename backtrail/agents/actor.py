@@ -1,6 +1,6 @@
 """What acts: a network's recurrent state for each environment, a random stream and an explorer."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -9,34 +9,62 @@ from torch import Tensor
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.explorers import Explorer
-from backtrail.nn.device import upload
-from backtrail.nn.network import Network
-from backtrail.planning.planner import Planner
+from backtrail.nn.device import to_host, upload
+from backtrail.nn.network import AnyArray, Network
+
+
+class Decision(NamedTuple):
+    """How one `batch_act` chose.
+
+    `action` is what it returned. `network_values` [B, A] are the network's action values, or a policy's logits, and
+    `values` are those that the explorer was given. `planned_values` are the planner's, or None. `mask` marks the legal
+    actions, or is None. `output` is the network's own.
+    """
+
+    action: Any
+    network_values: np.ndarray
+    values: np.ndarray
+    mask: np.ndarray | None
+    planned_values: np.ndarray | None = None
+    output: AnyArray | None = None
 
 
 class Actor(Stateful):
-    """Training has one actor, and each evaluation a fresh one, so that neither can disturb the other."""
+    """Training has one actor, and each evaluation a fresh one, so that neither can disturb the other.
 
-    state_fields: ClassVar[tuple[str, ...]] = ("state", "last_action", "last_reward", "rng", "explorer", "planner")
+    `policy` is "training", "stochastic" or "greedy".
+    """
+
+    state_fields: ClassVar[tuple[str, ...]] = ("state", "last_action", "last_reward", "rng", "explorer")
     no_action = -1
 
     def __init__(
-        self, network: Network, device: torch.device, lanes: int, rng: np.random.Generator, explorer: Explorer
+        self,
+        network: Network,
+        device: torch.device,
+        lanes: int,
+        rng: np.random.Generator,
+        explorer: Explorer,
+        policy: str,
     ) -> None:
-        self.network, self.device, self.lanes, self.rng, self.explorer = network, device, lanes, rng, explorer
-        self.planner: Planner | None = None
+        self.network, self.device, self.lanes, self.rng = network, device, lanes, rng
+        self.explorer, self.policy = explorer, policy
         self.state = torch.zeros(lanes, network.state_size, device=device)
         self.last_action = np.full(lanes, self.no_action)
         self.last_reward = np.zeros(lanes, np.float32)
         self.action: np.ndarray | None = None  # chosen, and not yet observed
-        self.decision: tuple[Any, Any, Any] | None = None  # for videos: the output, it after planning, and the mask
         self._next_state = self.state
 
-    def look(self, obs: Arrays, lanes: Any = slice(None)) -> tuple[Any, Any, Tensor]:
-        """The output, embedding and next state for an observation of each of `lanes`. Nothing advances.
+    def act(self, obs: Arrays, mask: np.ndarray | None, t: int) -> Decision:
+        """Choose for all environments. The recurrent state moves on in `advance`."""
+        with self.network.noise.drawn_from(None if self.policy == "greedy" else self.rng):
+            output, embedding, self._next_state = self.look(obs)
+        decision = self._decide(obs, output, embedding, mask, t)
+        self.action = decision.action
+        return decision
 
-        The first two are arrays or tensors, as the network happens to give them.
-        """
+    def look(self, obs: Arrays, lanes: np.ndarray | slice = slice(None)) -> tuple[AnyArray, AnyArray, Tensor]:
+        """The output, embedding and next state for an observation of each of `lanes`. Nothing advances."""
         network, device = self.network, self.device
         if not network.state_size:
             return *network.infer(obs, device), self.state
@@ -47,11 +75,6 @@ class Actor(Stateful):
                 tuple([upload(x, device)[None] for x in obs]), self.state[lanes], previous
             )
         return output[0], embedding[0], state
-
-    def consider(self, obs: Arrays) -> tuple[Any, Any]:
-        """`look` for all environments, keeping the next state until `advance`."""
-        output, embedding, self._next_state = self.look(obs)
-        return output, embedding
 
     def advance(self, reward: np.ndarray) -> None:
         """The chosen action was taken, and paid this."""
@@ -67,3 +90,7 @@ class Actor(Stateful):
             if self.network.state_size:
                 self.state = self.state.masked_fill(upload(ended, self.device)[:, None], 0)
                 self.last_action[ended], self.last_reward[ended] = self.no_action, 0
+
+    def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
+        values = to_host(output)
+        return Decision(self.explorer.select_actions(t, values, self.rng, mask), values, values, mask, None, output)

@@ -2,102 +2,69 @@
 
 import contextlib
 import copy
-import os
-from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
-from backtrail.agents import saving
-from backtrail.agents.actor import Actor
-from backtrail.agents.building import as_explorer, family_of, require_choice, require_preset
+from backtrail.agents.actor import Actor, Decision
+from backtrail.agents.building import as_explorer, require_choice
+from backtrail.agents.persistent import Persistent
+from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import NonFiniteError, ProtocolError, UsageError
-from backtrail.base.group import Group
-from backtrail.base.observations import Arrays, ObservationLayout
+from backtrail.base.observations import ObservationLayout
 from backtrail.base.seeding import stream
-from backtrail.base.spaces import modernise
-from backtrail.base.state import Stateful
 from backtrail.explorers import Explorer
-from backtrail.learners.stepper import Stepper
-from backtrail.nn.network import Network
-from backtrail.settings.common import AgentSettings, Family
+from backtrail.learners.base import UpdateResult
+from backtrail.replay.replay import Outcome, Seen
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Outcome(NamedTuple):
-    """One step of all environments, checked. All but `obs` and `mask` are [lanes]."""
-
-    obs: Arrays
-    mask: np.ndarray | None
-    reward: np.ndarray
-    terminated: np.ndarray
-    ended: np.ndarray
-    terminal: np.ndarray  # terminated, or a life lost where that counts
-    idle: np.ndarray | None
+class _Evaluation(NamedTuple):
+    rng: np.random.Generator
+    explorer: Explorer | None
+    policy: str
 
 
-class Agent(Stateful):
+class Agent(Persistent):
     """Settings can be read as attributes: `agent.gamma` is `agent.settings.gamma`."""
 
-    name: ClassVar[str]
-    settings: AgentSettings
-    device: torch.device
-    _layout: ObservationLayout
-    _network: Network
-    _stepper: Stepper
+    layout: ObservationLayout
+    actions: DiscreteActions | None = None  # None for a Box, and for a team
 
     def __init__(self, observation_space: Any, action_space: Any, preset: str, arguments: dict[str, Any]) -> None:
-        vars(self).clear()  # resuming may make an agent again, with the settings that its run was started with
-        require_preset(preset)
-        self.observation_space, self.action_space, self._family = self._checked_spaces(observation_space, action_space)
-        self.preset, self.training, self.t = preset, True, 0
-        self._arguments = {name: value for name, value in arguments.items() if value is not None}
-        self._model_given: Any = None
-        self._group = Group()
-        self._actor: Actor | None = None
+        self.training = True
+        self.update_hooks: list[Callable[[Agent, UpdateResult], object]] = []
         self._eval_actor: Actor | None = None
-        self._eval_plan: tuple[Explorer | None, str, np.random.Generator] | None = None
+        self._evaluation: _Evaluation | None = None
         self._evaluations = 0
-
-    def __getattr__(self, name: str) -> Any:
-        if name in getattr(vars(self).get("settings"), "__dataclass_fields__", ()):
-            return getattr(self.settings, name)
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "device" and name in getattr(vars(self).get("settings"), "__dataclass_fields__", ()):
-            raise UsageError(f"{name} is fixed once an agent is made. Pass {name}= to the agent or to bt.load.")
-        object.__setattr__(self, name, value)
+        self._decision: Decision | None = None
+        super().__init__(observation_space, action_space, preset, arguments)
 
     @property
-    def model(self) -> torch.nn.Module:
-        return self._network.model
-
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self._stepper.optimizer
+    def last_decision(self) -> Decision | None:
+        """How the last `batch_act` chose, in training or in evaluation. None before the first."""
+        return self._decision and self._decision._replace(action=self._for_env(self._decision.action))
 
     def act(self, obs: Any, action_mask: Any = None) -> Any:
+        """`batch_act` for one environment: an action for its `obs`, among those that `action_mask` allows."""
         action = self.batch_act([obs], None if action_mask is None else [action_mask])[0]
         return int(action) if action.ndim == 0 and action.dtype.kind == "i" else action
 
     def observe(
         self, obs: Any, reward: float, done: bool, reset: bool, action_mask: Any = None, life_lost: bool = False
     ) -> None:
+        """`batch_observe` for one environment: its `obs`, `reward`, `done`, `reset`, `action_mask` and `life_lost`."""
         self.batch_observe(
             [obs], [reward], [done], [reset], None if action_mask is None else [action_mask], [life_lost]
         )
 
     def batch_act(self, batch_obs: Any, action_mask: Any = None) -> np.ndarray:
-        """An action for each environment. `action_mask` [B, A] is true for the legal ones."""
-        obs = self._layout.encode(batch_obs, self.t)
-        mask = self._checked_mask(action_mask, batch_obs, len(obs[0]))
-        actor = self._current_actor(len(obs[0]))
-        if actor.action is not None and not self.training:  # evaluation may leave out batch_observe
-            actor.advance(np.zeros(actor.lanes))
-        actor.action = self._choose(actor, obs, mask)
-        return self._for_env(actor.action)
+        """An action for each observation in `batch_obs`. `action_mask` [B, A] is true for the legal ones."""
+        return self._for_env(self._act(self._seen(batch_obs, action_mask, self.t)))
 
     def batch_observe(
         self,
@@ -109,58 +76,50 @@ class Agent(Stateful):
         life_lost: Any = None,
         *,
         idle: Any = None,
+        info: Mapping[str, Any] | None = None,
     ) -> None:
         """What the last actions led to. Where an episode ended, `batch_obs` is its true last observation.
 
-        `batch_done` is termination and `batch_reset` truncation. `action_mask` belongs to `batch_obs`.
-        `idle` marks environments that spent this step on resetting: nothing is learned from them.
+        `batch_reward` is what they paid, `batch_done` termination and `batch_reset` truncation. `action_mask` belongs
+        to `batch_obs`. `life_lost` counts with `life_loss_terminal`. `idle` marks environments that spent this step on
+        resetting: nothing is learned from them. `info` is passed to your `reward` and `columns` parts.
         """
-        actor = self._actor if self.training else self._eval_actor
-        if actor is None or actor.action is None:
-            raise ProtocolError("batch_observe was called without a batch_act before it. Call them in turn.")
-        reward = self._checked_reward(_flat("batch_reward", batch_reward, np.float64, actor.lanes))
-        terminated = _flat("batch_done", batch_done, bool, actor.lanes)
+        actor = self._waiting_actor()
+        raw_reward = _flat("batch_reward", batch_reward, np.float64, actor.lanes)
+        reward = self._checked_reward(raw_reward)
+        terminal = terminated = _flat("batch_done", batch_done, bool, actor.lanes)
         ended = terminated | _flat("batch_reset", batch_reset, bool, actor.lanes)
         idle = None if idle is None else _flat("idle", idle, bool, actor.lanes)
         if self.training:
-            obs = self._layout.encode(batch_obs, self.t + actor.lanes)
-            _flat("batch_obs", np.empty(len(obs[0])), float, actor.lanes)
-            terminal = terminated
+            seen = self._seen(batch_obs, action_mask, self.t + actor.lanes, actor.lanes)
             if life_lost is not None and self.settings.life_loss_terminal:
                 terminal = terminated | _flat("life_lost", life_lost, bool, actor.lanes)
-            mask = self._checked_mask(action_mask, batch_obs, actor.lanes)
-            steps = (actor.lanes - (0 if idle is None else int(idle.sum()))) * self._group.size
-            self._record(actor, Outcome(obs, mask, reward, terminated, ended, terminal, idle), steps)
-            self.t += steps
+            self._observe(actor, Outcome(seen, raw_reward, reward, terminated, ended, terminal, idle, info))
         else:
             actor.advance(reward)
         actor.reset(ended if idle is None else ended | idle)
 
     @contextlib.contextmanager
     def eval_mode(self, policy: str = "greedy", explorer: Any = None, seed: int | None = None) -> Iterator[None]:
-        """Act without learning, through a fresh actor. Giving an `explorer` makes the policy stochastic."""
+        """Act without learning, through a fresh actor, by the "greedy" or the "stochastic" `policy`.
+
+        Giving an `explorer` makes the policy stochastic. `seed` is that of its draws.
+        """
         require_choice("policy", policy, ("greedy", "stochastic"))
         if explorer is not None:
-            explorer = copy.deepcopy(self._as_explorer(explorer))
+            explorer, policy = copy.deepcopy(self._as_explorer(explorer)), "stochastic"
         self._evaluations += 1
         rng = stream(self.settings.seed, "evaluation", self._evaluations) if seed is None else stream(seed, "policy")
-        before = self.training, self._eval_actor, self._eval_plan
-        self.training, self._eval_actor, self._eval_plan = False, None, (explorer, policy, rng)
+        before = self.training, self._eval_actor, self._evaluation
+        self.training, self._eval_actor, self._evaluation = False, None, _Evaluation(rng, explorer, policy)
         try:
             yield
         finally:
-            self.training, self._eval_actor, self._eval_plan = before
+            self.training, self._eval_actor, self._evaluation = before
 
     def get_statistics(self) -> list[tuple[str, Any]]:
+        """Names and values, as they are logged."""
         raise NotImplementedError
-
-    def save(self, dirname: str | os.PathLike) -> None:
-        """Write the weights, the optimiser and the settings. Replay is left to a run's checkpoints."""
-        saving.save(self, dirname)
-
-    def load(self, dirname: str | os.PathLike) -> None:
-        """Take the weights from a folder that `save`, or a PFRL agent's, wrote. The settings stay this agent's."""
-        saving.load_into(self, dirname)
 
     def learn_ahead(self) -> None:
         """Optional, between `batch_act` and `batch_observe`: do now the learning that `batch_observe` would do.
@@ -168,128 +127,117 @@ class Agent(Stateful):
         The result is the same. It lets learning overlap with an environment that steps in the background.
         """
 
-    def state_dict(self) -> dict[str, Any]:
-        """Everything that training needs to go on as if it had never stopped. It shares the agent's memory."""
-        return {"lanes": self._actor and self._actor.lanes, **super().state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._actor = None
-        if state["lanes"]:
-            self._prepare(state["lanes"])
-        super().load_state_dict(state)
+    def end_episodes(self) -> None:
+        """Call this if you reset the training environments in mid-step. The episodes under way count as truncated."""
+        raise NotImplementedError
 
     # What a kind of agent supplies.
 
-    def _checked_spaces(self, observations: Any, actions: Any) -> tuple[Any, Any, Family]:
-        if isinstance(observations, dict):
-            raise UsageError(
-                f"{type(self).__name__} is a single agent, but these are the spaces of a team of {len(observations)}. "
-                "Use QMIX or MADDPG."
-            )
-        return modernise(observations), modernise(actions), family_of(modernise(observations))
-
-    def _as_explorer(self, explorer: Any) -> Explorer:
-        return as_explorer(explorer, isinstance(self.action_space, spaces.Box))
-
-    def _choose(self, actor: Actor, obs: Arrays, mask: np.ndarray | None) -> np.ndarray:
+    def _train_act(self, actor: Actor, seen: Seen) -> Decision:
         raise NotImplementedError
 
     def _record(self, actor: Actor, outcome: Outcome, steps: int) -> None:
         """Learn from a step of training, and advance the actor."""
         raise NotImplementedError
 
-    def _new_actor(self, lanes: int, rng: np.random.Generator, explorer: Explorer | None, policy: str) -> Actor:
-        """`policy` is greedy, stochastic or training."""
-        raise NotImplementedError
+    def _as_explorer(self, explorer: Any) -> Explorer:
+        return as_explorer(explorer, isinstance(self.action_space, spaces.Box))
 
-    def _allocate(self, lanes: int) -> None:
-        """Make room for the training data of this many environments."""
-        raise NotImplementedError
-
-    def _end_episodes(self) -> None:
-        """The training environments are about to be reset: count the episodes under way as truncated."""
-        raise NotImplementedError
-
-    def _saved_parts(self) -> dict[str, Any]:
-        """File names, without .pt, and the modules that they hold."""
-        return {"model": self.model}
-
-    def _saved_memory(self) -> dict[str, Any] | None:
-        return None
-
-    def _loaded(self, found: set[str], memory: dict[str, Any] | None) -> None:
-        """The parts named in `found` have just been loaded."""
-
-    def _for_env(self, action: np.ndarray) -> np.ndarray:
-        return action + self.action_space.start
+    def _for_env(self, action: np.ndarray) -> Any:
+        assert self.actions is not None
+        return self.actions.to_env(action)
 
     # Shared by all.
 
-    def _prepare(self, lanes: int) -> Actor:
-        if self._actor is None:
-            self._allocate(lanes)
-            self._actor = self._new_actor(
-                lanes, stream(self.settings.seed, "actor", self._group.rank), None, "training"
-            )
-        if self._actor.lanes != lanes:
-            raise ProtocolError(
-                f"This agent has trained on a batch size of {self._actor.lanes} environments, and now got {lanes}. "
-                "It keeps each one's history, so keep the batch size, act inside eval_mode(), or save and bt.load it."
-            )
-        return self._actor
+    @property
+    def _actor_in_use(self) -> Actor | None:
+        return self._actor if self.training else self._eval_actor
 
-    def _current_actor(self, lanes: int) -> Actor:
-        if self.training:
-            return self._prepare(lanes)
+    def _act(self, seen: Seen) -> np.ndarray:
+        lanes = len(seen.obs[0])
+        actor = self._training_actor(lanes) if self.training else self._evaluating_actor(lanes)
+        if not self.training:
+            actor.advance(np.zeros_like(actor.last_reward))  # evaluation may leave out batch_observe
+            self._decision = actor.act(seen.obs, seen.mask, self.t)
+        elif actor.action is None:
+            self.require_parts()
+            self._decision = self._train_act(actor, seen)
+        else:
+            raise ProtocolError(
+                "The agent was asked to act twice with no batch_observe or observe between. Call them in turn. To act "
+                "without learning, use `with agent.eval_mode():`; to drop the last actions, agent.end_episodes()."
+            )
+        return self._decision.action
+
+    def _observe(self, actor: Actor, outcome: Outcome) -> None:
+        steps = (actor.lanes - (0 if outcome.idle is None else int(outcome.idle.sum()))) * self._group.size
+        self._record(actor, outcome, steps)
+        self._clock.steps += steps
+
+    def _waiting_actor(self) -> Actor:
+        actor = self._actor_in_use
+        if actor is None or actor.action is None:
+            raise ProtocolError(
+                "batch_observe was called without a batch_act before it. Call them, or act and observe, in turn."
+            )
+        return actor
+
+    def _evaluating_actor(self, lanes: int) -> Actor:
         actor = self._eval_actor
-        if actor is not None and actor.lanes != lanes and self._network.state_size and actor.state.any():
+        if actor is not None and actor.lanes != lanes and self.network.state_size and actor.state.any():
             raise ProtocolError(
                 f"The batch size changed from {actor.lanes} to {lanes} in the middle of recurrent episodes. "
                 "Enter eval_mode() again for a new batch size."
             )
-        if actor is None or actor.lanes != lanes:
-            explorer, policy, rng = self._eval_plan or (None, "greedy", stream(self.settings.seed, "evaluation"))
-            actor = self._eval_actor = self._new_actor(lanes, rng, explorer, policy)
+        if actor is None or actor.lanes != lanes or actor.network is not self.network:
+            evaluation = self._evaluation or _Evaluation(stream(self.settings.seed, "evaluation"), None, "greedy")
+            actor = self._eval_actor = self._new_actor(lanes, *evaluation)
         return actor
 
-    def _join(self, group: Group) -> None:
-        self._group = self._stepper.group = group
-
-    def _checked_mask(self, mask: Any, batch_obs: Any, lanes: int) -> np.ndarray | None:
-        mask = self._layout.mask_in(batch_obs) if mask is None else mask
+    def _seen(self, batch_obs: Any, mask: Any, t: int, lanes: int | None = None) -> Seen:
+        obs = self.layout.encode(batch_obs, t)
+        if lanes not in (None, len(obs[0])):
+            raise _wrong_count("batch_obs", len(obs[0]), lanes)
+        mask = self.layout.mask_in(batch_obs) if mask is None else mask
         if mask is None:
-            return None
-        if not isinstance(self.action_space, spaces.Discrete):
+            return Seen(obs, None)
+        if self.actions is None:
             raise UsageError(f"An action mask needs Discrete actions, not {self.action_space}. Leave it out.")
-        mask, expected = np.array(mask, bool), (lanes, int(self.action_space.n))
-        if mask.shape != expected:
-            raise UsageError(f"action_mask has shape {mask.shape}, where {expected} is needed: a flag for each action.")
-        return mask
+        return Seen(obs, self.actions.mask(mask, len(obs[0])))
 
     def _checked_reward(self, reward: np.ndarray) -> np.ndarray:
-        finite = np.abs(reward) <= np.finfo(np.float32).max
-        if not finite.all():
-            env = int(np.argwhere(~finite)[0, 0])
+        if not np.abs(reward).max() <= _FLOAT32_MAX:
+            env = int(np.argwhere(~(np.abs(reward) <= _FLOAT32_MAX))[0, 0])
             raise NonFiniteError(
                 f"Environment {env} gave a non-finite reward ({reward[env]}) at step {self.t + len(reward)}. "
                 "Fix the environment's reward."
             )
         return np.sign(reward) if self.settings.clip_rewards else reward
 
-    def _non_finite_loss(self, loss: float, envs: np.ndarray) -> NonFiniteError:
-        self._stepper.clear()
-        which = ", ".join(map(str, np.unique(envs)[:8])) or "none in particular"
-        return NonFiniteError(
-            f"The loss is non-finite ({loss}) at step {self.t}, on data from environment {which}. "
-            "Lower lr, scale the rewards and observations down, or check your model."
-        )
+    def _report(self, result: UpdateResult, envs_at_fault: Callable[[], np.ndarray]) -> None:
+        """Log an update and show it to the hooks, or refuse it if it was not finite."""
+        if not math.isfinite(result.loss + result.grad_norm):
+            which = ", ".join(map(str, np.unique(envs_at_fault())[:8])) or "none in particular"
+            raise NonFiniteError(
+                f"The loss is non-finite ({result.loss}, with a gradient of norm {result.grad_norm}) at step {self.t}, "
+                f"on data from environment {which}. Lower lr, scale the rewards and observations down, or check your "
+                "model."
+            )
+        result.statistics["grad_norm"] = result.grad_norm
+        self._statistics.add(result.statistics)
+        for hook in self.update_hooks:
+            hook(self, result)
 
 
-def _flat(name: str, values: Any, dtype: Any, lanes: int) -> np.ndarray:
-    array = np.asarray(values, dtype)
+def _flat(name: str, values: Any, dtype: type, lanes: int) -> np.ndarray:
+    array: np.ndarray = np.asarray(values, dtype)
     if array.size != lanes:
-        raise ProtocolError(
-            f"{name} has {array.size} entries, but the batch size of the batch_act before it was {lanes}. "
-            "Give one for each environment."
-        )
+        raise _wrong_count(name, array.size, lanes)
     return array.reshape(lanes)
+
+
+def _wrong_count(name: str, count: int, lanes: int | None) -> ProtocolError:
+    return ProtocolError(
+        f"{name} has {count} entries, but the batch size of the batch_act before it was {lanes}. "
+        "Give one for each environment."
+    )

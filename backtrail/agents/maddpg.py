@@ -3,18 +3,16 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from backtrail.agents.building import as_explorer
-from backtrail.agents.team import TeamActor, TeamAgent
+from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import UsageError
-from backtrail.explorers import AdditiveGaussian, Boltzmann, Explorer, Greedy
+from backtrail.explorers import AdditiveGaussian, Boltzmann, Explorer
 from backtrail.learners.maddpg import MaddpgLearner
-from backtrail.learners.team_batch import team_batch
 from backtrail.nn.device import upload
 from backtrail.nn.members import Members
 from backtrail.nn.teams import MaddpgNetwork
-from backtrail.settings.teams import MaddpgSettings, maddpg_preset
+from backtrail.settings.teams import Layer, MaddpgSettings, maddpg_preset
 
 NOISE = 0.2  # on continuous actions, which span [−1, 1] here
 
@@ -22,30 +20,33 @@ NOISE = 0.2  # on continuous actions, which span [−1, 1] here
 class MADDPG(TeamAgent):
     """An actor for each agent, and a critic that sees the whole team (Lowe et al. 2017).
 
-    Every keyword of `MaddpgSettings` is accepted. Choices are explored by sampling and Boxes by Gaussian noise.
-    `explorer` replaces whichever of the two is of its kind.
+    Its `observation_space`, `action_space`, `preset`, `model`, `optimizer`, `lr_scheduler` and parts are as QMIX's, and
+    it takes every one of its `settings`. Choices are explored by sampling and Boxes by Gaussian noise. `explorer`
+    replaces whichever of the two is of its kind.
     """
 
     name = "maddpg"
-    statistic_names = ("critic_loss", "actor_loss", "model_loss", "grad_norm", "q_taken_mean", "target_mean")
+    settings_type = MaddpgSettings
     settings: MaddpgSettings
-    _network: Any
-    _target: Any
+    network: MaddpgNetwork
 
-    def __init__(self, observation_space: Any, action_space: Any, **arguments: Any) -> None:
-        super().__init__(observation_space, action_space, **arguments)
+    def _make_learner(self) -> MaddpgLearner:
         marks = (upload(x, self.device) for x in (self._team.choices, self._team.box, self._modelled()))
-        self._learner = MaddpgLearner(self._network, self._target, self.settings, *marks)
+        shared = self.network, self._gradient_step, self._parts.auxiliary(), self.settings, self._sampler_rng
+        return MaddpgLearner(*shared, *marks)
 
-    def _resolve(self, given: dict[str, Any]) -> tuple[Any, list[dict[str, Any]], dict[str, Any]]:
+    def _acting_statistics(self) -> list[tuple[str, Any]]:
+        return []
+
+    def _resolve(self, given: dict[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
         both = dict.fromkeys(("recurrent_actor", "recurrent_critic"), given.get("recurrent", False))
         given = {**both, **given}
         given["recurrent"] = given["recurrent_actor"] or given["recurrent_critic"]
         if isinstance(given.get("model_keys"), list | tuple | set):
             given["model_keys"] = ",".join(sorted(given["model_keys"]))
-        return MaddpgSettings(), maddpg_preset(self.preset, given["recurrent"] is True), given
+        return maddpg_preset(self.preset, given["recurrent"] is True), given
 
-    def _build(self) -> MaddpgNetwork:
+    def _make_network(self) -> MaddpgNetwork:
         settings, team = self.settings, self._team
         count, n_in, n_out, size = len(team.names), team.n_features, team.n_actions, settings.hidden_size or 64
         if settings.model_others and count < 2:
@@ -60,7 +61,7 @@ class MADDPG(TeamAgent):
         critics = Members(count, count * (n_in + n_out) + team.n_state + (size if memories else 0), 2 * size, 1)
         if settings.model_others:
             models = Members(count * (count - 1), n_in, size, 2 * n_out, **as_actor)
-        return MaddpgNetwork(actors, critics, memories, models, settings.lr * settings.critic_lr_ratio)
+        return MaddpgNetwork(actors, critics, memories, models, settings.critic_lr_ratio)
 
     def _modelled(self) -> np.ndarray:
         if self.settings.model_keys is None:
@@ -68,8 +69,8 @@ class MADDPG(TeamAgent):
         keys, marks = {key.strip() for key in self.settings.model_keys.split(",")}, np.zeros_like(self._team.exists)
         parts = [(agent, part) for agent, layout in enumerate(self._team.actions) for part in layout.parts if part.path]
         known = sorted({str(part.path[0]) for _, part in parts})
-        for key in keys - set(known):
-            raise UsageError(f"model_keys names {key!r}, but the agents' Dict actions have the keys {known}.")
+        if unknown := sorted(keys - set(known)):
+            raise UsageError(f"model_keys names {unknown[0]!r}, but the agents' Dict actions have the keys {known}.")
         for agent, part in parts:
             marks[agent, part.where] = str(part.path[0]) in keys
         return marks
@@ -81,17 +82,5 @@ class MADDPG(TeamAgent):
     def _usual_explorer(self) -> Explorer:
         return AdditiveGaussian(NOISE) if self._team.box.any() else Boltzmann(1.0)
 
-    def _pick(self, actor: TeamActor, output: np.ndarray, legal: np.ndarray) -> np.ndarray:
-        given, box = actor.explorer, self._team.box
-        chooser, noise = (Boltzmann(1.0), given) if given.continuous else (given, AdditiveGaussian(NOISE))
-        action = self._choices(Greedy() if actor.greedy else chooser, actor.rng, output, legal)
-        if box.any():
-            means = np.tanh(output[:, box])
-            action[:, box] = means if actor.greedy else noise.select_actions(self.t, means, actor.rng).clip(-1, 1)
-        return action
-
-    def _backward(self, starts: np.ndarray) -> dict[str, Tensor]:
-        networks, settings = [self._network, self._target], self.settings
-        batch = team_batch(self._windows, starts, settings.gamma, networks, False, settings.shared_reward)
-        found = self._learner.backward(batch, self._sampler.rng)
-        return {"model_loss": found["critic_loss"].new_zeros(()), **found}
+    def _explorers(self, explorer: Explorer) -> tuple[Explorer, Explorer]:
+        return (Boltzmann(1.0), explorer) if explorer.continuous else (explorer, AdditiveGaussian(NOISE))

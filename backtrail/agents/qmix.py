@@ -6,53 +6,44 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from torch import Tensor
 
 from backtrail.agents.dqn import STOCHASTIC_EPSILON
-from backtrail.agents.team import TeamActor, TeamAgent
+from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.seeding import stream
-from backtrail.explorers import ConstantEpsilonGreedy, Explorer, Greedy
-from backtrail.explorers.discrete import EpsilonGreedy
-from backtrail.learners.qmix import qmix_loss
-from backtrail.learners.team_batch import team_batch
+from backtrail.explorers import ConstantEpsilonGreedy, Explorer
+from backtrail.learners.qmix import QmixLearner
 from backtrail.nn.device import to_host
 from backtrail.nn.members import Members
 from backtrail.nn.mixers import MonotonicMixer, NoMixer, SumMixer
 from backtrail.nn.teams import QmixNetwork
-from backtrail.settings.teams import QmixSettings, qmix_preset
+from backtrail.settings.teams import Layer, QmixSettings, qmix_preset
 
 
 class QMIX(TeamAgent):
-    """A team of Q-learners that share one reward (Rashid et al. 2018). Every keyword of `QmixSettings` is accepted.
+    """A team of Q-learners that share one reward (Rashid et al. 2018). It takes every one of its `settings`.
 
-    `mixer` may also be "vdn" or "independent". `neighbours` is "all", or a dict from an agent's name to the names of
-    those whose observations it reads too.
+    `observation_space` and `action_space` are dicts by agent name. `preset`, `explorer`, `optimizer` and
+    `lr_scheduler` are as for `DQN`, and so are the parts `sampler`, `auxiliary`, `periodic`, `reward` and `columns`.
+    `model` can only be "small". `mixer` may also be "vdn" or "independent". `neighbours` is "all", or a dict from an
+    agent's name to the names of those whose observations it reads too.
     """
 
     name = "qmix"
-    statistic_names = ("loss", "grad_norm", "td_error_abs", "q_taken_mean", "target_mean")
+    settings_type = QmixSettings
     settings: QmixSettings
-    _network: Any
-    _target: Any
+    network: QmixNetwork
 
     def q_values(self, batch_obs: Any) -> dict[Any, np.ndarray]:
-        """Each agent's action values [B, A], from its current states if it acts in B environments. Nothing advances."""
-        actor = self._actor if self.training else self._eval_actor
-        obs = self._team.encode(self._team.batched(batch_obs, actor and actor.status, None, None), self.t).obs
+        """Each agent's action values [B, A] of `batch_obs`, from its current states if it acts in B environments."""
+        actor = self._actor_in_use
+        obs = self._team.encode(self._team.batched(batch_obs, self._expected_status(), None, None), self.t).obs
         if actor is None or actor.lanes != len(obs[0]):
             actor = self._new_actor(len(obs[0]), stream(0), None, "greedy")
-        q = to_host(actor.look(obs)[0])
-        return {name: q[:, i, : self._team.actions[i].size] for i, name in enumerate(self._team.names)}
+        q, _, _ = actor.look(obs)
+        return {name: to_host(q)[:, i, : self._team.actions[i].size] for i, name in enumerate(self._team.names)}
 
-    def get_statistics(self) -> list[tuple[str, Any]]:
-        statistics = super().get_statistics()
-        if isinstance(self._explorer, EpsilonGreedy):
-            epsilons = self._explorer.epsilons(self.t, self._actor.lanes if self._actor else 1)
-            statistics.append(("epsilon", float(np.mean(epsilons))))
-        return statistics
-
-    def _resolve(self, given: dict[str, Any]) -> tuple[Any, list[dict[str, Any]], dict[str, Any]]:
+    def _resolve(self, given: dict[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
         for name, space in self.action_space.items():
             if not isinstance(space, spaces.Discrete):
                 kind = "continuous" if isinstance(space, spaces.Box) else "not Discrete"
@@ -60,9 +51,9 @@ class QMIX(TeamAgent):
         given = {"recurrent": True, **given}
         if isinstance(chosen := given.get("neighbours"), Mapping):
             given["neighbours"] = json.dumps({str(name): sorted(map(str, some)) for name, some in chosen.items()})
-        return QmixSettings(), qmix_preset(self.preset, given["recurrent"] is True), given
+        return qmix_preset(self.preset, given["recurrent"] is True), given
 
-    def _build(self) -> QmixNetwork:
+    def _make_network(self) -> QmixNetwork:
         settings, team = self.settings, self._team
         count = len(team.names)
         members = Members(
@@ -79,15 +70,8 @@ class QMIX(TeamAgent):
     def _usual_explorer(self) -> Explorer:
         return ConstantEpsilonGreedy(STOCHASTIC_EPSILON)
 
-    def _pick(self, actor: TeamActor, output: np.ndarray, legal: np.ndarray) -> np.ndarray:
-        return self._choices(Greedy() if actor.greedy else actor.explorer, actor.rng, output, legal)
-
-    def _backward(self, starts: np.ndarray) -> dict[str, Tensor]:
-        networks, pooled = [self._network, self._target], self.settings.mixer != "independent"
-        batch = team_batch(self._windows, starts, self.settings.gamma, networks, pooled)
-        found = qmix_loss(batch, self._network, self._target, self.settings)
-        found["loss"].backward()
-        return found
+    def _make_learner(self) -> QmixLearner:
+        return QmixLearner(self.network, self._gradient_step, self._parts.auxiliary(), self.settings)
 
 
 def _neighbour_lists(text: str | None, names: list[str]) -> list[list[int]] | None:
@@ -99,6 +83,7 @@ def _neighbour_lists(text: str | None, names: list[str]) -> list[list[int]] | No
         raise UsageError(
             f'neighbours must be all, or a dict such as {{"{names[0]}": ["{names[-1]}"]}}, not {text!r}.'
         ) from None
-    for name in (name for key, some in chosen.items() for name in (key, *some) if name not in names):
+    if unknown := [name for key, some in chosen.items() for name in (key, *some) if name not in names]:
+        name = unknown[0]
         raise UsageError(f"neighbours names {name!r}, but the agents are {names}.{did_you_mean(str(name), names)}")
     return [sorted({names.index(other) for other in chosen.get(name, ())}) for name in names]

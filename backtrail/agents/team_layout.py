@@ -1,22 +1,17 @@
 """A team's observations and actions as padded arrays, with an axis for the agents."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from backtrail.base.errors import UsageError
-from backtrail.base.observations import Arrays, ObservationLayout
+from backtrail.base.observations import ObservationLayout
 from backtrail.base.spaces import TeamSpaces
-from backtrail.compat.pettingzoo import ACTING, GONE, Sight
+from backtrail.compat.pettingzoo import ACTING, GONE, TeamStep
 from backtrail.envs.teams import TeamBatcher, TeamObservation, rows_of
 from backtrail.nn.dense import Features
-
-
-class TeamInput(NamedTuple):
-    obs: Arrays  # features [B, N, D], zero for an agent that is gone, and status [B, N]
-    legal: np.ndarray  # [B, N, K]
-    state: np.ndarray | None  # [B, S]; None if it was not given
+from backtrail.replay.replay import Seen
 
 
 class TeamLayout:
@@ -53,7 +48,7 @@ class TeamLayout:
             [{}] * len(rows) if masks is None else self.rows(masks),
             [None] * len(rows) if states is None else states,
         )
-        return self.batcher.join([Sight(*parts) for parts in zip(rows, status.tolist(), masks, states, strict=True)])
+        return self.batcher.join([TeamStep(*parts) for parts in zip(rows, status.tolist(), masks, states, strict=True)])
 
     def rows(self, batch: Any) -> list[Any]:
         """A dict of batches as a list of dicts. A list stays as it is."""
@@ -62,7 +57,8 @@ class TeamLayout:
             first = next(iter(first.values() if isinstance(first, Mapping) else first), [])
         return rows_of(batch, len(first)) if isinstance(batch, Mapping) else list(batch)
 
-    def encode(self, batch: TeamObservation, t: int) -> TeamInput:
+    def encode(self, batch: TeamObservation, t: int) -> Seen:
+        """Features [B, N, D], zero for an agent that is gone, and status [B, N]; masks [B, N, K]; states [B, S]."""
         lanes = len(batch.status)
         features = np.zeros((lanes, len(self.names), self.n_features), np.float32)
         legal = np.repeat(self.exists[None], lanes, 0)
@@ -78,7 +74,7 @@ class TeamLayout:
         state: np.ndarray | None = np.zeros((lanes, 0), np.float32)
         if (of_state := self._state_layout) is not None:
             state = None if batch.state is None else Features(of_state.leaves)(of_state.encode(batch.state, t))
-        return TeamInput((features, batch.status), legal, state)
+        return Seen((features, batch.status), legal, state)
 
     def decode(self, action: np.ndarray) -> dict[Any, Any]:
         return {name: layout.decode(action[:, i]) for i, (name, layout) in enumerate(zip(self.names, self.actions))}

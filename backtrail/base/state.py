@@ -1,9 +1,13 @@
 """How a part gives and takes its state, so that a checkpoint is one nested dict."""
 
+import copy
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+
+from backtrail.base.errors import UsageError
 
 
 class StoredArray:
@@ -17,16 +21,45 @@ class StoredArray:
 
 
 class Stateful:
-    """A part whose state is the attributes named in `state_fields`. The state shares memory with the part."""
+    """A part whose state is the attributes named in `state_fields`. The state shares memory with the part.
 
-    state_fields: ClassVar[tuple[str, ...]] = ()
+    The names are keys in saved files. Where an attribute is called otherwise, give a dict from keys to attributes.
+    """
+
+    state_fields: ClassVar[tuple[str, ...] | Mapping[str, str]] = ()
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _give(getattr(self, name)) for name in self.state_fields}
+        return {key: _give(getattr(self, name)) for key, name in self._keys_and_attributes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self.state_fields:
-            setattr(self, name, _take(getattr(self, name), state[name]))
+        for key, name in self._keys_and_attributes():
+            setattr(self, name, _take(getattr(self, name), state[key]))
+
+    def _keys_and_attributes(self) -> list[tuple[str, str]]:
+        fields = self.state_fields
+        return list(fields.items() if isinstance(fields, Mapping) else zip(fields, fields))
+
+
+def plain_state(value: Any, owner: str) -> Any:
+    """The state of a user's part in the types that a checkpoint can hold. Anything else could not be opened again."""
+    if isinstance(value, Mapping):
+        return {plain_state(key, owner): plain_state(item, owner) for key, item in value.items()}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(plain_state(item, owner) for item in value)
+    value = value.item() if isinstance(value, np.generic) else value
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if is_array or hasattr(value, "copy_") or type(value) in (bool, int, float, str, bytes, type(None)):
+        return value
+    raise UsageError(
+        f"The state of {owner} holds a {type(value).__name__}, which a checkpoint cannot keep. Let its state_dict "
+        "give only numbers, text, bytes, arrays and tensors, in dicts, lists, tuples and sets."
+    )
+
+
+def in_memory(saved: Any) -> Any:
+    """A copy of a saved state, with every array read from disk."""
+    return _take(None, saved)
 
 
 def _give(value: Any) -> Any:
@@ -45,7 +78,7 @@ def _take(current: Any, saved: Any) -> Any:
     if hasattr(current, "load_state_dict"):
         current.load_state_dict(saved)
     elif isinstance(current, np.random.Generator):
-        current.bit_generator.state = saved
+        current.bit_generator.state = saved or current.bit_generator.state
     elif isinstance(saved, StoredArray):
         if getattr(current, "shape", None) != saved.shape:
             current = np.zeros(saved.shape, saved.dtype)
@@ -54,12 +87,15 @@ def _take(current: Any, saved: Any) -> Any:
         current = deque(saved, current.maxlen)
     elif isinstance(saved, dict):
         old = current if isinstance(current, dict) else {}
-        current = {key: _take(old.get(key), item) for key, item in saved.items()}
+        current = copy.copy(old)  # a Counter stays a Counter
+        current.clear()
+        for key, item in saved.items():
+            current[key] = _take(old.get(key), item)
     elif isinstance(saved, list):
         parts = current if isinstance(current, list) and len(current) == len(saved) else [None] * len(saved)
         current = [_take(part, item) for part, item in zip(parts, saved)]
-    elif hasattr(current, "copy_") and saved is not None:  # a tensor stays on its device
+    elif hasattr(current, "copy_") and current.shape == getattr(saved, "shape", None):  # a tensor stays on its device
         current.copy_(saved if hasattr(saved, "copy_") else current.new_tensor(saved))
     else:
-        current = saved.copy() if isinstance(saved, np.ndarray) else saved
+        current = copy.deepcopy(saved)
     return current

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from backtrail.schedules import Schedule
 from backtrail.settings.fields import Settings, hints_of, options_of
 
 
@@ -17,7 +18,7 @@ class _Value(click.ParamType):
 
     def __init__(self, options: tuple[Any, ...]) -> None:
         self.options = options
-        words = {int: "N", float: "X", str: "TEXT", type(None): "none"}
+        words = {int: "N", float: "X", str: "TEXT", type(None): "none", Schedule: "SCHEDULE"}
         self.name = "|".join(words.get(option, option) for option in options)
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:

@@ -9,16 +9,18 @@ from typing import Any
 import click
 
 from backtrail.base.errors import UsageError, did_you_mean
-from backtrail.cli.flags import flags_of, given_flags
+from backtrail.cli.flags import flags_of, given_flags, spelled_out
 from backtrail.cli.seeds import parse_seeds, run_seeds
-from backtrail.settings.common import MODELS, PRESETS
+from backtrail.settings.common import LISTS_OF_PARTS, MODELS, PARTS, PRESETS
 from backtrail.settings.fields import merged
 from backtrail.settings.policy import PolicySettings
 from backtrail.settings.q import QSettings
 from backtrail.settings.run import EnvSettings, RunSettings
 from backtrail.settings.teams import MaddpgSettings, QmixSettings
 
-AGENTS: dict[str, Any] = dict.fromkeys(("dqn", "double-dqn", "recurrent-dqn", "eva"), QSettings)
+AGENTS: dict[str, Any] = dict.fromkeys(
+    ("dqn", "double-dqn", "recurrent-dqn", "eva", "c51", "qr-dqn", "iqn", "rainbow"), QSettings
+)
 AGENTS |= {"reinforce": PolicySettings, "qmix": QmixSettings, "maddpg": MaddpgSettings}
 _SETTINGS = [flag for cls in (RunSettings, EnvSettings, *AGENTS.values()) for flag in flags_of(cls)]
 
@@ -39,9 +41,10 @@ def train(
 ) -> None:
     """Train AGENT on ENV, evaluate it and plot its curve.
 
-    AGENT is dqn, double-dqn, recurrent-dqn, eva, reinforce, qmix or maddpg. ENV is an Atari game (pong,
-    ALE/Pong-v5, PongNoFrameskip-v4), a Gymnasium id, a team (mpe2/simple_spread_v4), or module:function.
-    What no flag sets comes from the preset.
+    AGENT is dqn, double-dqn, recurrent-dqn, eva, c51, qr-dqn, iqn, rainbow, reinforce, qmix or maddpg. A part or
+    a schedule is written as a call: 'Quantile(32)', 'Linear(1e-3, 0)', or your own 'module:Name(args)'.
+    ENV is an Atari game (pong, ALE/Pong-v5, PongNoFrameskip-v4), a Gymnasium id, a team (mpe2/simple_spread_v4),
+    or module:function. What no flag sets comes from the preset.
     """
     if agent not in AGENTS:
         raise UsageError(
@@ -50,8 +53,9 @@ def train(
     given = given_flags(flags)
     options, run = (_take(given, cls) for cls in (EnvSettings, RunSettings))
     eval_env = given.pop("eval_env", None)
-    for name in given.keys() - {"preset", "model", *_names(AGENTS[agent]), *(["explorer"] * (agent != "reinforce"))}:
-        raise UsageError(f"--{name.replace('_', '-')} does not apply to {agent}. Leave it out.")
+    parts = ["explorer", *PARTS] * (agent != "reinforce")
+    if unknown := sorted(given.keys() - {"preset", "model", *_names(AGENTS[agent]), *parts}):
+        raise UsageError(f"--{unknown[0].replace('_', '-')} does not apply to {agent}. Leave it out.")
     # Refuse what is out of range before torch has taken its time to load.
     EnvSettings(**options), RunSettings(**run)
     AGENTS[agent]().updated({name: value for name, value in given.items() if name in _names(AGENTS[agent])})
@@ -65,7 +69,11 @@ def train(
     _train(agent, env, given, options, dict(run, outdir=out, resume=resume, progress=progress, eval_env=eval_env))
 
 
-for _flag in _SETTINGS:  # settings that several classes have get one flag
+_PARTS = [
+    click.Option([f"--{kind}"], metavar="CALL", multiple=kind in LISTS_OF_PARTS, help=about)
+    for kind, about in PARTS.items()
+]
+for _flag in [*_PARTS, *_SETTINGS]:  # settings that several classes have get one flag
     if _flag.name not in {flag.name for flag in train.params}:
         train.params.append(_flag)
 
@@ -84,7 +92,7 @@ def _train(name: str, env: str, given: dict[str, Any], options: dict[str, Any], 
         if saved["agent"] == name:
             given, options = merged(arguments_of(saved), given), {**saved["env_options"], **options}
     if ":" in given.get("model", ""):
-        from backtrail.nn.device import seeded_torch
+        from backtrail.nn.seeding import seeded_torch
 
         with seeded_torch(given.get("seed", 0)):
             given["model"] = resolve(given["model"])()
@@ -109,10 +117,5 @@ def _as_arguments(flags: dict[str, Any]) -> list[str]:
     context, arguments = click.get_current_context(), []
     for flag in context.command.params:
         if flag.name in flags and context.get_parameter_source(flag.name) is click.core.ParameterSource.COMMANDLINE:
-            value = flags[flag.name]
-            arguments += (
-                (flag.opts if value else flag.secondary_opts)
-                if isinstance(value, bool)
-                else [f"{flag.opts[0]}={value}"]
-            )
+            arguments += spelled_out(flag, flags[flag.name])
     return arguments

@@ -19,7 +19,7 @@ GONE, ACTING, TRUNCATED = 0, 1, 2
 _TURN_BASED = "{} is turn-based (PettingZoo's AEC API), but a team's agents act at once. Give a parallel environment"
 
 
-class Sight(NamedTuple):
+class TeamStep(NamedTuple):
     """What one environment shows of its team."""
 
     obs: Mapping[Any, Any]  # by agent
@@ -74,14 +74,14 @@ class OneTeam:
             return None if state is None else modernise(declared)
         return spaces.Box(-np.inf, np.inf, np.shape(state))
 
-    def reset(self, *, seed: int | None = None) -> tuple[Sight, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None) -> tuple[TeamStep, dict[str, Any]]:
         result = self.env.reset(seed=seed)
         obs, infos = (result, {}) if isinstance(result, Mapping) else result  # early PettingZoo gave no infos
         if not self.env.agents:
             raise UsageError(f"{self.env} has no agents after reset. Let reset fill env.agents.")
-        return self._sight(obs, infos, [ACTING if name in self.env.agents else GONE for name in self.names])
+        return self._team_step(obs, infos, [ACTING if name in self.env.agents else GONE for name in self.names])
 
-    def step(self, actions: Mapping[Any, Any]) -> tuple[Sight, list[float], bool, bool, dict[str, Any]]:
+    def step(self, actions: Mapping[Any, Any]) -> tuple[TeamStep, list[float], bool, bool, dict[str, Any]]:
         acted = [name for name, status in zip(self.names, self._status) if status == ACTING]
         result = self.env.step({name: actions[name] for name in acted})
         if len(result) != 5 or not all(isinstance(part, Mapping) for part in result[:4]):
@@ -96,17 +96,17 @@ class OneTeam:
             else ACTING if name in left and not truncated.get(name) else GONE
             for name in self.names
         ]  # fmt: skip
-        sight, info = self._sight(obs, infos, status)
+        step, info = self._team_step(obs, infos, status)
         ended, cut = ACTING not in status, TRUNCATED in status
         paid = [one_number("reward", rewards.get(name, 0.0)) for name in self.names]
-        return sight, paid, ended and not cut, ended and cut, info
+        return step, paid, ended and not cut, ended and cut, info
 
-    def _sight(self, obs: Any, infos: Any, status: list[int]) -> tuple[Sight, dict[str, Any]]:
+    def _team_step(self, obs: Any, infos: Any, status: list[int]) -> tuple[TeamStep, dict[str, Any]]:
         self._status = status
         infos = {name: info for name, info in as_info(infos).items() if isinstance(info, Mapping) and info}
         masks = {name: info[MASK_KEY] for name, info in infos.items() if MASK_KEY in info}
         state = self.env.state() if self.observation_space.state is not None and any(status) else None
-        return Sight(obs, status, masks, state), infos
+        return TeamStep(obs, status, masks, state), infos
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backtrail.base.errors import UsageError, import_extra
+from backtrail.base.errors import import_extra
 from backtrail.explorers import Explorer
 from backtrail.explorers.discrete import best_legal
 from backtrail.nn.custom import UserNetwork, present, probe
@@ -67,18 +67,26 @@ def is_pfrl_recurrent(module: Any) -> bool:
     return any(cls.__name__ == "Recurrent" and cls.__module__.startswith("pfrl") for cls in type(module).__mro__)
 
 
-def _q_values(output: Any) -> Any:
-    return getattr(output, "q_values", output)
+def noisy_layers(module: object) -> list[torch.nn.Module]:
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    return [part for part in parts if type(part).__name__ == "FactorizedNoisyLinear"]
+
+
+@contextlib.contextmanager
+def _noise_obeyed(network: UserNetwork) -> Iterator[None]:
+    """PFRL's noisy layers cannot be switched off, so while our noise is off their means replace their outputs."""
+    with contextlib.ExitStack() as hooks:
+        for layer in noisy_layers(network.module) if network.noise.rng is None else ():
+            hooks.enter_context(layer.register_forward_hook(lambda layer, inputs, _: layer.mu(*inputs)))
+        yield
 
 
 class PlainNetwork(UserNetwork):
-    """A feed-forward module that returns a tensor, or PFRL's `DiscreteActionValue`."""
+    """A feed-forward module, the user's or PFRL's."""
 
     def call(self, obs: Any, steps: torch.Size, state: Tensor) -> tuple[Any, Tensor]:
-        output = self.module(obs)
-        if hasattr(output, "q_dist") or hasattr(output, "quantiles"):
-            raise UsageError("Backtrail learns expected values. Give it a Q-function that is not distributional.")
-        return _q_values(output), state
+        with _noise_obeyed(self):
+            return self.module(obs), state
 
 
 class PfrlRecurrentNetwork(UserNetwork):
@@ -104,8 +112,9 @@ class PfrlRecurrentNetwork(UserNetwork):
                 return tuple(map(pack, value))
             return torch.nn.utils.rnn.PackedSequence(value, batch_sizes)
 
-        output, state = self.module(pack(obs), state)
-        return _q_values(output.data if isinstance(output, torch.nn.utils.rnn.PackedSequence) else output), state
+        with _noise_obeyed(self):
+            output, state = self.module(pack(obs), state)
+        return output.data if isinstance(output, torch.nn.utils.rnn.PackedSequence) else output, state
 
 
 def _parts(nested: Any) -> list[Tensor]:

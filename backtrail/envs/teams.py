@@ -10,7 +10,7 @@ from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import MASK_KEY
 from backtrail.base.spaces import TeamSpaces
-from backtrail.compat.pettingzoo import Sight
+from backtrail.compat.pettingzoo import TeamStep
 from backtrail.envs.local import GymEnvs, stack
 
 
@@ -31,7 +31,7 @@ class TeamBatcher:
         self._blanks = {name: _blank(space) for name, space in observation_spaces.items()}
         self._blank_state = None if self.spaces.state is None else _blank(self.spaces.state)
 
-    def join(self, sights: Sequence[Sight]) -> TeamObservation:
+    def join(self, sights: Sequence[TeamStep]) -> TeamObservation:
         batch = TeamObservation()
         batch.status, batch.legal, batch.state = np.array([sight.status for sight in sights], np.int8), {}, None
         for (name, space), there in zip(self.spaces.items(), batch.status.T.tolist()):

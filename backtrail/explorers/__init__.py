@@ -22,3 +22,4 @@ __all__ = [
     "LinearDecayEpsilonGreedy",
     "PerEnvEpsilonGreedy",
 ]
+BUILT_IN = {name: globals()[name] for name in __all__ if name != "Explorer"}

@@ -1,12 +1,9 @@
 """What an explorer is."""
 
-import math
-import numbers
 from typing import ClassVar
 
 import numpy as np
 
-from backtrail.base.errors import UsageError
 from backtrail.base.state import Stateful
 
 
@@ -26,10 +23,3 @@ class Explorer(Stateful):
 
     def reset(self, ended: np.ndarray) -> None:
         """Forget what belongs to the episodes that ended. `ended` is a boolean for each environment."""
-
-    def _require(self, name: str, low: float = 0, high: float = math.inf, *, above: bool = False) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, numbers.Real) or not low <= float(value) <= high or (above and value == low):
-            bounds = f"above {low}" if above else f"at least {low}"
-            bounds += f" and at most {high}" if high < math.inf else ""
-            raise UsageError(f"{type(self).__name__}'s {name} must be {bounds}, not {value!r}.")

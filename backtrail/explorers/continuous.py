@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.base.checks import require_number
 from backtrail.explorers.base import Explorer
 
 
@@ -20,7 +21,7 @@ class AdditiveGaussian(Explorer):
 
     def __post_init__(self) -> None:
         if np.ndim(self.scale) == 0:
-            self._require("scale")
+            require_number(self, "scale")
 
     def select_actions(
         self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
@@ -41,24 +42,24 @@ class AdditiveOU(Explorer):
     sigma: float = 0.3
     start_with_mu: bool = False
     continuous = True
-    state_fields = ("_noise",)
+    state_fields = ("noise",)
 
     def __post_init__(self) -> None:
-        self._require("theta", 0, 1, above=True)
-        self._require("sigma")
-        self._noise: np.ndarray = np.empty(0)  # NaN where an episode is about to start
+        require_number(self, "theta", 0, 1, above=True)
+        require_number(self, "sigma")
+        self.noise: np.ndarray = np.empty(0)  # NaN where an episode is about to start
 
     def select_actions(
         self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
     ) -> np.ndarray:
-        if self._noise.shape != values.shape:
-            self._noise = np.full(values.shape, np.nan)
+        if self.noise.shape != values.shape:
+            self.noise = np.full(values.shape, np.nan)
         shock = self.sigma * rng.standard_normal(values.shape)
         spread = 0 if self.start_with_mu else 1 / math.sqrt(self.theta * (2 - self.theta))
-        following = self._noise + self.theta * (self.mu - self._noise) + shock
-        self._noise = np.where(np.isnan(self._noise), self.mu + spread * shock, following)
-        return (values + self._noise).astype(values.dtype)
+        following = self.noise + self.theta * (self.mu - self.noise) + shock
+        self.noise = np.where(np.isnan(self.noise), self.mu + spread * shock, following)
+        return (values + self.noise).astype(values.dtype)
 
     def reset(self, ended: np.ndarray) -> None:
-        if len(self._noise) == len(ended):
-            self._noise[ended] = np.nan
+        if len(self.noise) == len(ended):
+            self.noise[ended] = np.nan

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from backtrail.base.checks import require_number
 from backtrail.base.errors import UsageError
 from backtrail.explorers.base import Explorer
 
@@ -53,7 +54,7 @@ class ConstantEpsilonGreedy(EpsilonGreedy):
     epsilon: float
 
     def __post_init__(self) -> None:
-        self._require("epsilon", 0, 1)
+        require_number(self, "epsilon", 0, 1)
 
     def compute_epsilon(self, t: int) -> float:
         return self.epsilon
@@ -68,9 +69,9 @@ class LinearDecayEpsilonGreedy(EpsilonGreedy):
     decay_steps: int
 
     def __post_init__(self) -> None:
-        self._require("start_epsilon", 0, 1)
-        self._require("end_epsilon", 0, 1)
-        self._require("decay_steps")
+        require_number(self, "start_epsilon", 0, 1)
+        require_number(self, "end_epsilon", 0, 1)
+        require_number(self, "decay_steps")
 
     def compute_epsilon(self, t: int) -> float:
         if t >= self.decay_steps:
@@ -87,9 +88,9 @@ class ExponentialDecayEpsilonGreedy(EpsilonGreedy):
     decay: float
 
     def __post_init__(self) -> None:
-        self._require("start_epsilon", 0, 1)
-        self._require("end_epsilon", 0, 1)
-        self._require("decay", 0, 1, above=True)
+        require_number(self, "start_epsilon", 0, 1)
+        require_number(self, "end_epsilon", 0, 1)
+        require_number(self, "decay", 0, 1, above=True)
 
     def compute_epsilon(self, t: int) -> float:
         return max(self.start_epsilon * self.decay**t, self.end_epsilon)
@@ -103,8 +104,8 @@ class PerEnvEpsilonGreedy(EpsilonGreedy):
     alpha: float = 7.0
 
     def __post_init__(self) -> None:
-        self._require("epsilon", 0, 1)
-        self._require("alpha")
+        require_number(self, "epsilon", 0, 1)
+        require_number(self, "alpha")
 
     def epsilons(self, t: int, n_envs: int) -> np.ndarray:
         return self.epsilon ** (1 + self.alpha * np.arange(n_envs) / max(n_envs - 1, 1))
@@ -117,7 +118,7 @@ class Boltzmann(Explorer):
     T: float = 1.0
 
     def __post_init__(self) -> None:
-        self._require("T", above=True)
+        require_number(self, "T", above=True)
 
     def select_actions(
         self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None

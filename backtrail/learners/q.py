@@ -1,193 +1,111 @@
-"""The one Q-learner: n-step, double or not, on transitions or on recurrent windows."""
+"""The Q-learner: any head and any target, on transitions or on recurrent windows."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backtrail.learners.stepper import with_compilation
-from backtrail.learners.target import frozen_copy
-from backtrail.learners.unroll import burn_in, inputs_at
-from backtrail.nn.cores import Previous
-from backtrail.nn.dense import DenseChain, Tape
-from backtrail.nn.device import Download, upload
-from backtrail.nn.network import Network, Obs
-from backtrail.ops.returns import n_step_returns
-from backtrail.ops.td import action_gap, bootstrap_value, td_loss, td_target
-from backtrail.replay.windows import Windows
-from backtrail.settings.q import QSettings
+from backtrail.base.errors import UsageError
+from backtrail.learners.augmentation import Augmentation
+from backtrail.learners.base import Auxiliary, Learner, UpdateResult
+from backtrail.learners.compilation import compiled
+from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.head import Distribution, Valuation
+from backtrail.learners.target import Backup
+from backtrail.learners.values import DenseValues, Networks, TransitionValues, Values, WindowValues
+from backtrail.nn.device import to_host
+from backtrail.nn.network import Network
+from backtrail.ops.td import action_gap, rescale, select
+from backtrail.replay.batch import Batch
 
 
-class Targets(NamedTuple):
-    """What the store says about B windows of T steps. All are [T, B], but for `slots`."""
+class QLearner(Learner):
+    """`is_plain` says that the head and the target are the built-in scalar and n-step ones."""
 
-    slots: np.ndarray  # [T + n, B]: the windows' rows, and those that they bootstrap from
-    valid: np.ndarray
-    action: np.ndarray
-    returns: np.ndarray
-    discount: np.ndarray
-    landing: np.ndarray  # the index into `slots` of each step's bootstrap row
-    landing_slots: np.ndarray
+    statistic_names = ("average_q", "average_loss", "grad_norm", "td_error_abs", "dormant_share")
+    first_statistics = 2
 
-
-def targets_of(windows: Windows, starts: np.ndarray, gamma: float, absolute: bool = False) -> Targets:
-    """With `absolute`, the returns are those of the rewards' sizes."""
-    steps, n = windows.store.follow(starts, windows.span), windows.n_step
-    length = 1 if windows.length == 1 else int(steps.valid[: windows.length].any(1).sum())
-    reward, terminal, valid = (
-        steps.reward[: length + n - 1],
-        steps.terminal[: length + n - 1],
-        steps.valid[: length + n - 1],
-    )
-    returns, discount, landing = n_step_returns(np.abs(reward) if absolute else reward, terminal, valid, gamma, n)
-    if length > 1:
-        landing += np.arange(length)[:, None]
-    landing_slots = steps.slots[landing, np.arange(len(starts))]
-    action = steps.action[:length].astype(np.int64)
-    return Targets(steps.slots[: length + n], valid[:length], action, returns, discount, landing, landing_slots)
-
-
-class Batch(NamedTuple):
-    """One minibatch. For transitions, only the first and the bootstrap observations are ever read."""
-
-    starts: np.ndarray
-    targets: Targets
-    share: np.ndarray  # [T, B]: each step's weight in the loss
-    legal: np.ndarray | None  # [2, T, B, A]: at the steps themselves, and at their bootstrap rows
-    obs_tm1: Any = None
-    obs_t: Any = None
-    q_t: Any = None  # the target network's values of `obs_t`
-
-
-class Lesson(NamedTuple):
-    """What an update found. On a GPU it may still be on its way."""
-
-    batch: Batch
-    loss: Download
-    q: Download  # [T, B], of the actions taken
-    error: Download
-    embedding: Download | None
-    gradient_norm: float | None = None
-
-
-class QLearner:
-    def __init__(self, network: Network, settings: QSettings, device: torch.device) -> None:
-        self.network, self.settings, self.device = network, settings, device
-        self.target = frozen_copy(network)
-        compiled = settings.optimization.compile
-        self._step = with_compilation(network.step) if compiled else network.step
-        self._loss = with_compilation(self._td_loss) if compiled else self._td_loss
-
-    def batches(
-        self, windows: Windows, starts: np.ndarray, weights: np.ndarray | None, masked: bool
-    ) -> Iterator[Batch]:
-        """`starts` may hold several minibatches of transitions, which then share one pass of the target network."""
-        store, size = windows.store, self.settings.minibatch_size
-        targets = targets_of(windows, starts, self.settings.gamma)
-        both = [targets.slots[: len(targets.valid)], targets.landing_slots]
-        legal = ~store.columns["illegal"][np.stack(both)] if masked else None
-        share = targets.valid * np.float32(1 / (np.count_nonzero(targets.valid) if windows.state_size else size))
-        if weights is not None:
-            share *= weights
-        if windows.state_size:
-            yield Batch(starts, targets, share, legal)
-            return
-        obs_tm1, obs_t = store.read(targets.slots[0]), store.read(targets.landing_slots[0])
-        q_t = self.target.infer(obs_t, self.device)[0]
-        for first in range(0, len(starts), size):
-            part = slice(first, first + size)
-            yield Batch(
-                starts[part],
-                Targets(*[array[:, part] for array in targets]),
-                share[:, part],
-                None if legal is None else legal[:, :, part],
-                [x[part] for x in obs_tm1],
-                [x[part] for x in obs_t],
-                q_t[part],
-            )
-
-    def backward(self, windows: Windows, batch: Batch) -> Lesson:
-        """Leave the gradients of the loss on this batch, a weighted mean over its valid steps."""
-        dense, device, targets = self.network.dense, self.device, batch.targets
-        if (
-            dense is not None
-            and dense.is_usable()
-            and not (self.settings.value_rescaling or self.settings.advantage_learning)
-        ):
-            return self._dense_backward(dense, batch)
-        values = self._window_values(windows, batch) if windows.state_size else self._transition_values(batch)
-        legal = None if batch.legal is None else upload(batch.legal, device)
-        arrays = [upload(array, device) for array in (targets.action, targets.returns, targets.discount, batch.share)]
-        loss, q, error = self._loss(*values[1:], legal, *arrays)
-        loss.backward()
-        embedding = Download(values[0]) if self.settings.memory_weight else None
-        return Lesson(batch, Download(loss), Download(q), Download(error), embedding)
-
-    def _td_loss(
+    def __init__(
         self,
-        q_tm1: Tensor,
-        q_t: Tensor,
-        selector_t: Tensor | None,
-        legal: Tensor | None,
-        a_tm1: Tensor,
-        returns: Tensor,
-        discount: Tensor,
-        share: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        taken = q_tm1.gather(-1, a_tm1[..., None])[..., 0]
-        legal_tm1, legal_t = (None, None) if legal is None else legal
-        v_t = bootstrap_value(q_t, selector_t, legal_t)
-        target = td_target(returns, discount, v_t, self.settings.value_rescaling)
-        if share_of_gap := self.settings.advantage_learning:
-            target = target - share_of_gap * action_gap(q_tm1.detach(), taken.detach(), legal_tm1)
-        loss = (td_loss(taken, target, self.settings.loss == "huber") * share).sum()
-        return loss, taken.detach(), taken.detach() - target
+        network: Network,
+        gradient_step: GradientStep,
+        auxiliary: Mapping[str, Auxiliary],
+        valuation: Valuation,
+        target: Callable[[Batch, Values], Backup],
+        augmentation: Callable[[int], Augmentation],
+        rng: np.random.Generator,
+        is_plain: bool,
+    ) -> None:
+        super().__init__(network, gradient_step, auxiliary)
+        self.head, self.settings = head, settings = valuation
+        self.target, self.augmentation, self.rng = target, augmentation, rng
+        wanted = settings.optimization.compile
+        step, unroll = compiled(network.step, wanted), compiled(network.__call__, wanted)
+        self.networks = Networks(network, self.target_network, valuation, step, unroll)
+        self._head_loss = compiled(head.loss, wanted)
+        self._is_plain = is_plain and not (auxiliary or settings.value_rescaling or settings.advantage_learning)
 
-    def _dense_backward(self, dense: DenseChain, batch: Batch) -> Lesson:
-        """`_td_loss` and its gradient, written out for a network that runs in NumPy."""
-        targets, q_t, share = batch.targets, np.asarray(batch.q_t), batch.share[0]
-        scores = dense.forward(batch.obs_t)[0] if self.settings.double else q_t
-        if batch.legal is not None:
-            scores = np.where(batch.legal[1, 0], scores, -np.inf)
-        rows, action = np.arange(len(q_t)), targets.action[0]
-        tape: Tape = []
-        q_tm1, embedding = dense.forward(batch.obs_tm1, tape)
-        taken = q_tm1[rows, action]
-        error = taken - (targets.returns[0] + targets.discount[0] * q_t[rows, scores.argmax(1)])
-        slope = np.minimum(np.maximum(error, -1), 1) if self.settings.loss == "huber" else error
-        grad = np.zeros(q_tm1.shape, np.float32)
-        grad[rows, action] = weighted = slope * share
-        loss = weighted.dot(error - 0.5 * slope)
-        found = [Download(array) for array in (loss, taken[None], error[None], embedding[None])]
-        return Lesson(batch, found[0], found[1], found[2], found[3], dense.backward(tape, grad))
+    def update(self, batch: Batch) -> UpdateResult:
+        with self.network.noise.drawn_from(self.rng, learning=True):
+            values = self._values(batch)
+            target = self._target(batch, values)
+            action = values.actions_taken()
+            losses, priority = self._head_loss(values.online.output, action, target)
+            auxiliary = self._auxiliary_losses(batch, values)
+        loss = sum(auxiliary.values(), batch.mean(losses))
+        q, td_error = values.taken(action, target)
+        grad_norm = self._descend(values, loss, td_error)
+        self.head.adapt(self.network.layer, values.online.output, target, self.gradient_step.group)
+        return self._result(values, loss, grad_norm, auxiliary, q, td_error, priority)
 
-    def _transition_values(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The embedding and Q at the start, the target network's Q at the bootstrap row, and double Q's selector."""
-        network, device = self.network, self.device
-        selector_t = upload(network.infer(batch.obs_t, device)[0], device)[None] if self.settings.double else None
-        network.set_training(True)
-        q_tm1, embedding = self._step(tuple([upload(x, device) for x in batch.obs_tm1]))
-        return embedding[None], q_tm1[None], upload(batch.q_t, device)[None], selector_t
+    def _values(self, batch: Batch) -> Values:
+        online, target = self.network.dense, self.target_network.dense
+        kind: type[Values] = WindowValues if self.network.state_size else TransitionValues
+        if self._is_plain and online and target and online.is_usable() and target.is_usable():
+            kind = DenseValues if online.can_differentiate() else kind
+        return kind(self.networks, batch, self.augmentation(len(batch.starts)))
 
-    def _window_values(self, windows: Windows, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        network, targets, device, selector_t = self.network, batch.targets, self.device, None
-        length, last = len(targets.valid), int(targets.landing[targets.valid].max())
-        network.set_training(False)
-        state, target_state = burn_in(windows, batch.starts, [network, self.target], device)
-        obs, previous = inputs_at(windows.store, targets.slots[: last + 1], network, device)
-        landing = upload(np.minimum(targets.landing, last), device), torch.arange(len(batch.starts), device=device)
+    def _target(self, batch: Batch, values: Values) -> Distribution:
+        """In the units that the head learns."""
         with torch.no_grad():
-            q_t = self.target(obs, target_state, previous)[0][landing]
-        network.set_training(True)
-        q_tm1, embedding, state = network(*_cut(obs, state, previous, slice(length)))
-        if self.settings.double:  # the window's own values serve again: only the rows after it are new
-            network.set_training(False)
-            with torch.no_grad():
-                selector_t = torch.cat([q_tm1, network(*_cut(obs, state, previous, slice(length, None)))[0]])[landing]
-        return embedding, q_tm1, q_t, selector_t
+            backup = self.target(batch, values)
+            target = backup.distribution() if isinstance(backup, Backup) else None
+            if target is None or target.atoms.shape[:-1] != (batch.length, len(batch.starts)):
+                raise UsageError("A target must return a bt.parts.Backup of [T, B]: batch.length steps of each window.")
+            if self.settings.value_rescaling:
+                target = Distribution(target.mean()[..., None]) if self.head.is_scalar else target
+                target = target._replace(atoms=rescale(target.atoms))
+            if self.settings.advantage_learning:
+                q = self.head.distribution(values.online.output).mean()
+                gap = action_gap(q, select(q, values.actions_taken()), values.online.legal)
+                target = target._replace(atoms=target.atoms - self.settings.advantage_learning * gap[..., None])
+        return target
 
+    def _descend(self, values: Values, loss: Tensor, td_error: Tensor) -> float | Tensor:
+        if not isinstance(values, DenseValues):
+            return self._step(loss, values.batch.t)
+        norm = values.backward(to_host(td_error), self.settings.loss == "huber")
+        return self.gradient_step(values.batch.t, norm if math.isfinite(loss) else math.nan)
 
-def _cut(obs: Obs, state: Tensor, previous: Previous | None, time: slice) -> tuple[Obs, Tensor, Previous | None]:
-    return tuple(x[time] for x in obs), state, previous and (previous[0][time], previous[1][time])
+    def _result(
+        self,
+        values: Values,
+        loss: Tensor,
+        grad_norm: float | Tensor,
+        auxiliary: dict[str, Tensor],
+        q: Tensor,
+        td_error: Tensor,
+        priority: Tensor,
+    ) -> UpdateResult:
+        batch, embedding = values.batch, values.online.embedding
+        loss = loss.detach() if isinstance(loss, Tensor) else loss
+        statistics = {
+            "average_q": batch.unweighted_mean(q),
+            "average_loss": loss,
+            "td_error_abs": batch.unweighted_mean(abs(td_error)),
+            **{name: value.detach() for name, value in auxiliary.items()},
+            **self._dormant_share(lambda: embedding),
+        }
+        return UpdateResult(batch.t, batch, loss, grad_norm, statistics, td_error, priority, embedding)

@@ -14,6 +14,7 @@ from backtrail.nn.heads import LinearHead
 from backtrail.nn.network import Network
 from backtrail.ops.policy import categorical, gaussian, leave_one_out_mean
 from backtrail.ops.returns import reward_to_go
+from backtrail.schedules import Clock
 from backtrail.settings.policy import PolicySettings
 
 MOMENTS_RATE = 0.5  # how far each batch moves the mean and variance that normalise the returns
@@ -48,6 +49,13 @@ class PolicyExtras(nn.Module):
         self.log_std = nn.Parameter(torch.full((action_size,), math.log(0.6))) if action_size else None
         self.register_buffer("moments", torch.zeros(3))  # the returns' mean and variance, and whether they are set
 
+    def mean_and_log_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a Gaussian policy. A network that returns a distribution brings its own spread."""
+        if self.log_std is not None:
+            return output, self.log_std
+        mean, log_std = output.chunk(2, -1)
+        return mean, log_std
+
     def baseline(self, embedding: Tensor) -> Tensor:
         """The head predicts normalised returns. This scales them back, by the moments of earlier batches."""
         if self.head is None:
@@ -66,8 +74,10 @@ class PolicyExtras(nn.Module):
 
 
 class PolicyLearner:
-    def __init__(self, network: Network, extras: PolicyExtras, settings: PolicySettings, device: torch.device) -> None:
-        self.network, self.extras, self.settings, self.device = network, extras, settings, device
+    def __init__(
+        self, network: Network, extras: PolicyExtras, settings: PolicySettings, clock: Clock, device: torch.device
+    ) -> None:
+        self.network, self.extras, self.settings, self.clock, self.device = network, extras, settings, clock, device
 
     def backward(self, episodes: Episodes, group: Group) -> tuple[float, float]:
         """Leave the gradient of the loss, a mean over episodes of sums over steps. Returns it, and the entropy."""
@@ -90,11 +100,11 @@ class PolicyLearner:
             obs = tuple(upload(x[at], device) for x in episodes.obs)
             output, embedding, state = self.network(obs, state.detach(), previous)
             action = upload(episodes.action[at], device)
-            if self.extras.log_std is None:
+            if action.ndim == 2:
                 log_p, entropy = categorical(output, action, upload(episodes.legal[at], device))
             else:
-                log_p, entropy = gaussian(output, self.extras.log_std, action)
-            losses = -log_p * advantage - self.settings.beta * entropy
+                log_p, entropy = gaussian(*self.extras.mean_and_log_std(output), action)
+            losses = -log_p * advantage - self.clock.value(self.settings.beta) * entropy
             if self.extras.head is not None:
                 value_error = self.extras.head(embedding)[..., 0] - value_target
                 losses = losses + self.settings.baseline_weight * 0.5 * value_error**2
@@ -108,7 +118,7 @@ class PolicyLearner:
         """Advantages and the baseline head's targets, [T, episodes]. Batch statistics span all ranks."""
         settings, rows, valid = self.settings, episodes.rows, episodes.valid
         # A lost life cuts the reward-to-go. A whole episode's return is not cut.
-        discount = settings.gamma * ~(episodes.terminal[rows] & settings.reward_to_go)
+        discount = self.clock.value(settings.gamma) * ~(episodes.terminal[rows] & settings.reward_to_go)
         reward = (episodes.reward[rows] + discount * episodes.bootstrap[rows]) * valid
         to_go = reward_to_go(reward, discount, np.zeros(valid.shape[1]))
         own = np.stack([to_go if settings.reward_to_go else to_go[:1] * valid, to_go, episodes.baseline[rows], valid])

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backtrail.learners.augmentation import NO_AUGMENTATION, Augmentation
 from backtrail.nn.cores import Previous
 from backtrail.nn.device import upload
 from backtrail.nn.network import Network, Obs
@@ -19,8 +20,19 @@ def inputs_at(store: Store, slots: np.ndarray, network: Network, device: torch.d
     return obs, (upload(action, device), upload(reward, device))
 
 
+def cut(obs: Obs, state: Tensor, previous: Previous | None, time: slice) -> tuple[Obs, Tensor, Previous | None]:
+    """A network's arguments for some of the rows."""
+    return tuple(x[time] for x in obs), state, previous and (previous[0][time], previous[1][time])
+
+
 @torch.no_grad()
-def burn_in(windows: Windows, starts: np.ndarray, networks: list[Network], device: torch.device) -> list[Tensor]:
+def burn_in(
+    windows: Windows,
+    starts: np.ndarray,
+    networks: list[Network],
+    device: torch.device,
+    augmentation: Augmentation = NO_AUGMENTATION,
+) -> list[Tensor]:
     """Each network's state at the start of these windows, warmed up from the stored one."""
     store = windows.store
     lengths, stored = windows.warm_up(starts)
@@ -31,7 +43,8 @@ def burn_in(windows: Windows, starts: np.ndarray, networks: list[Network], devic
         obs, previous = inputs_at(store, slots, networks[0], device)
         index = upload(which, device)
         for network, state in zip(networks, states):
-            state[index] = network(obs, state[index], previous)[2]
+            with augmentation.applied(network, obs, index) as augmented:
+                _, _, state[index] = network(augmented, state[index], previous)
     return states
 
 
@@ -44,7 +57,7 @@ def outputs_along(windows: Windows, starts: np.ndarray, length: int, network: Ne
     store = windows.store
     lead = store.age[starts % store.size].astype(np.int64) % windows.period
     first = starts - lead * store.lanes
-    steps = store.follow(first, int(lead.max()) + length)
+    steps = store.read_trajectory(first, int(lead.max()) + length)
     state = burn_in(windows, first, [network], device)[0] if network.state_size else None
     obs, previous = inputs_at(store, steps.slots, network, device)
     output = network(obs, state, previous)[0]

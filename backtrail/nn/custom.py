@@ -11,9 +11,12 @@ from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
 from backtrail.nn.cores import Previous
 from backtrail.nn.network import Network, Obs, Output
+from backtrail.nn.noise import Noise
 from backtrail.nn.torsos import blank
 
 PROBE_STEPS, PROBE_BATCH = 2, 3
+# From what the user's whole network returned for N observations to the output [N, ...] that the agent works with.
+Reader = Callable[[Any, Noise], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,18 +82,13 @@ class UserNetwork(Network):
 
     state_size = 0
 
-    def __init__(self, module: nn.Module, layout: ObservationLayout, n_outputs: int) -> None:
+    def __init__(self, module: nn.Module, layout: ObservationLayout, read: Reader) -> None:
         super().__init__()
-        self.module, self.layout = module, layout
+        self.module, self.layout, self.read = module, layout, read
         linears = [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]
         self._last_linear = linears[-1] if linears else None
         self.prepare()
         output, embedding, state = probe(self, self, layout, PROBE_STEPS, PROBE_BATCH)
-        hint = "The last size is the number of actions. If this is only a torso, pass model=bt.nn.Torso(module)."
-        if self.state_size:
-            require_shape("output", output, (PROBE_STEPS, PROBE_BATCH, n_outputs), hint)
-        else:
-            require_shape("output", output.flatten(0, 1), (PROBE_STEPS * PROBE_BATCH, n_outputs), hint)
         require_shape("embedding", embedding, (PROBE_STEPS, PROBE_BATCH, "E"), "Return the last hidden layer.")
         require_shape("state", state, (PROBE_BATCH, self.state_size), "Its size must be the module's state_size.")
         self.embedding_size = embedding.shape[-1]
@@ -106,15 +104,12 @@ class UserNetwork(Network):
 
     @property
     def readout(self) -> Callable[[Tensor], Tensor] | None:
-        return self._head() if self._has_readout else None
+        return self._read_out if self._has_readout else None
 
     def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
         steps = obs[0].shape[:2]
         output, embedding, state = self.in_precision(self._watched, tuple(x.flatten(0, 1) for x in obs), steps, state)
-        require_rows = steps[0] * steps[1]
-        if not isinstance(output, Tensor) or output.shape[:1] != (require_rows,):
-            require_shape("output", output, (require_rows, "actions"), "Return one row for each observation.")
-        return output.float().unflatten(0, steps), embedding.float().reshape(*steps, -1), state
+        return self._by_step(output, steps), embedding.float().reshape(*steps, -1), state
 
     def call(self, obs: Any, steps: torch.Size, state: Tensor) -> tuple[Any, Tensor]:
         """The module's output for T × B observations, time-major, and its next state."""
@@ -125,11 +120,20 @@ class UserNetwork(Network):
         head = self._head()
         hook = head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) if head is not None else None
         try:
-            output, state = self.call(present(self.layout, obs), steps, state)
+            returned, state = self.call(present(self.layout, obs), steps, state)
+            output = self.read(returned, self.noise)
         finally:
             if hook is not None:
                 hook.remove()
         return output, seen[-1] if seen else output, state
+
+    def _by_step(self, output: Tensor, steps: tuple[int, ...]) -> Tensor:
+        expected = (steps[0] * steps[1], *output.shape[1:])
+        require_shape("output", output, expected, "Return one row for each observation.")
+        return output.float().unflatten(0, steps)
+
+    def _read_out(self, embedding: Tensor) -> Tensor:
+        return self.read(self._head()(embedding).flatten(0, -2), self.noise).unflatten(0, embedding.shape[:-1])
 
     def _head(self) -> Any:
         return None if self._last_linear is None else self.module.get_submodule(self._last_linear)
@@ -137,8 +141,8 @@ class UserNetwork(Network):
     def _reproduces(self, embedding: Tensor, output: Tensor) -> bool:
         with torch.no_grad():
             try:
-                again = self._head()(embedding)
-            except RuntimeError:
+                again = self._read_out(embedding)
+            except (RuntimeError, UsageError):
                 return False
         return again.shape == output.shape and torch.allclose(again, output, atol=1e-5)
 
@@ -153,7 +157,10 @@ class UserSequenceNetwork(UserNetwork):
         result = self.in_precision(lambda x: self.module(present(self.layout, x), state), obs)
         if not isinstance(result, tuple) or len(result) != 3:
             raise UsageError("A model with a state_size must return (output, embedding, state).")
-        return result[0].float(), result[1].float(), result[2].float()
+        output, embedding, state = result
+        steps = obs[0].shape[:2]
+        require_shape("output", output, (*steps, *output.shape[2:]), "Its first sizes are the steps and the batch.")
+        return self._by_step(self.read(output.flatten(0, 1), self.noise), steps), embedding.float(), state.float()
 
     def _head(self) -> Any:
         return getattr(self.module, "head", None)

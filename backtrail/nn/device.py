@@ -1,9 +1,7 @@
-"""Choosing a device and a precision, and moving arrays there and back without waiting."""
+"""Choosing a device and a precision, and moving arrays there and back."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,7 @@ def choose_device(name: str | torch.device) -> torch.device:
     if name in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:  # under torchrun
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -57,33 +55,5 @@ def upload(array: Any, device: torch.device) -> Tensor:
     return array.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else array.to(device)
 
 
-class Download:
-    """A tensor on its way to the host. On CUDA, only `result` waits for it."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._done: Any = None
-        if not isinstance(tensor, Tensor):
-            self._host = tensor
-        elif tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            self._host.copy_(tensor.detach(), non_blocking=True)
-            self._done = torch.cuda.current_stream(tensor.device).record_event()
-        else:
-            self._host = tensor.detach()
-
-    def result(self) -> np.ndarray:
-        if self._done is not None:
-            self._done.synchronize()
-        return to_host(self._host)
-
-
 def to_host(values: Any) -> np.ndarray:
-    return values.cpu().numpy() if isinstance(values, Tensor) else values
-
-
-@contextlib.contextmanager
-def seeded_torch(seed: int) -> Iterator[None]:
-    """Seed PyTorch's global CPU stream, which layers draw from, and put it back afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values

@@ -1,7 +1,11 @@
-"""Heads: from an embedding to action values or a policy's parameters."""
+"""A network's last layers: from an embedding to action values, their distributions, or a policy's parameters."""
+
+import math
 
 import torch
 from torch import Tensor, nn
+
+from backtrail.nn.noise import Noise
 
 
 class LinearHead(nn.Linear):
@@ -14,15 +18,76 @@ class LinearHead(nn.Linear):
             self.bias.zero_()
 
 
+def dueling(output: Tensor, axis: int = -1) -> Tensor:
+    """`Q = V + A − mean(A)` (Wang et al. 2016). Along `axis`, entry 0 is V and the rest are A."""
+    value, advantage = output.split([1, output.shape[axis] - 1], axis)
+    return advantage + (value - advantage.mean(axis, keepdim=True))
+
+
 class DuelingHead(LinearHead):
-    """`Q = V + A − mean(A)` (Wang et al. 2016). Output 0 of the layer is V, and the rest are A."""
-
-    combine: Tensor
-
     def __init__(self, size: int, n_actions: int) -> None:
         super().__init__(size, 1 + n_actions)
-        combine = torch.cat([torch.ones(1, n_actions), torch.eye(n_actions) - 1 / n_actions])
-        self.register_buffer("combine", combine, persistent=False)
 
     def forward(self, embedding: Tensor) -> Tensor:
-        return super().forward(embedding) @ self.combine
+        return dueling(super().forward(embedding))
+
+
+class AtomsHead(nn.Module):
+    """`n_atoms` numbers for each action: [..., A, N]."""
+
+    def __init__(self, size: int, n_actions: int, n_atoms: int, is_dueling: bool) -> None:
+        super().__init__()
+        self.n_atoms, self.is_dueling = n_atoms, is_dueling
+        self.linear = LinearHead(size, (n_actions + is_dueling) * n_atoms)
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        output = self.linear(embedding).unflatten(-1, (-1, self.n_atoms))
+        return dueling(output, -2) if self.is_dueling else output
+
+
+def with_last_row(output: Tensor, row: Tensor) -> Tensor:
+    """[..., A, N] as [..., A + 1, N]. The row carries what all actions share: the support, or the fractions."""
+    return torch.cat([output, row.unsqueeze(-2).expand(*output.shape[:-2], 1, -1)], -2)
+
+
+class CategoricalHead(AtomsHead):
+    """Logits, and the support as the last row. Its `bounds` are saved and copied with the weights."""
+
+    bounds: Tensor
+
+    def __init__(self, size: int, n_actions: int, n_atoms: int, is_dueling: bool, bounds: tuple[float, float]) -> None:
+        super().__init__(size, n_actions, n_atoms, is_dueling)
+        self.register_buffer("bounds", torch.tensor(bounds, dtype=torch.float32))
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        along = torch.linspace(0, 1, self.n_atoms, device=embedding.device)
+        return with_last_row(super().forward(embedding), self.bounds[0] + (self.bounds[1] - self.bounds[0]) * along)
+
+
+class ImplicitQuantileHead(nn.Module):
+    """IQN's `f(ψ ⊙ φ(τ))` (Dabney et al. 2018): quantiles, and their fractions τ as the last row.
+
+    `counts` are the numbers of fractions for learning and for acting. With a `hidden_size`, f has a hidden layer.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        n_actions: int,
+        counts: tuple[int, int],
+        n_cosines: int,
+        hidden_size: int,
+        is_dueling: bool,
+        noise: Noise,
+    ) -> None:
+        super().__init__()
+        self.counts, self.is_dueling, self.noise = counts, is_dueling, noise
+        self.phi = nn.Linear(n_cosines, size)
+        hidden = [nn.Linear(size, hidden_size), nn.ReLU(True)] if hidden_size else []
+        self.f = nn.Sequential(*hidden, LinearHead(hidden_size or size, n_actions + is_dueling))
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        fractions = self.noise.fractions(embedding, self.counts[not self.noise.learning])
+        frequencies = math.pi * torch.arange(1, self.phi.in_features + 1, device=embedding.device)
+        output = self.f(self.phi(torch.cos(fractions[..., None] * frequencies)).relu_() * embedding.unsqueeze(-2))
+        return with_last_row((dueling(output) if self.is_dueling else output).transpose(-1, -2), fractions)

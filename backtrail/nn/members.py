@@ -13,9 +13,14 @@ class MemberLinear(nn.Module):
         self, count: int, n_in: int, n_out: int, shared: bool, own_bias: bool = False, gain: float = 1
     ) -> None:
         super().__init__()
-        bound = gain / n_in**0.5
-        self.weight = nn.Parameter(torch.empty(1 if shared else count, n_in, n_out).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count if own_bias or not shared else 1, 1, n_out).uniform_(-bound, bound))
+        self.bound = gain / n_in**0.5
+        self.weight = nn.Parameter(torch.empty(1 if shared else count, n_in, n_out))
+        self.bias = nn.Parameter(torch.empty(count if own_bias or not shared else 1, 1, n_out))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -self.bound, self.bound)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(1, -2)

@@ -1,17 +1,20 @@
 """The network that agents call: a torso, perhaps a recurrent core, and a head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from backtrail.kernels.dense import DenseChain
 from backtrail.nn.cores import Core, Previous
-from backtrail.nn.dense import DenseChain
 from backtrail.nn.device import upload
+from backtrail.nn.noise import Noise
 
 Obs = tuple[Tensor, ...]  # one tensor for each leaf of the observation space
 Output = tuple[Tensor, Tensor, Tensor]
+AnyArray = Tensor | np.ndarray
 
 
 class Network(nn.Module):
@@ -24,10 +27,19 @@ class Network(nn.Module):
     reads_previous = False  # whether `forward` uses the previous action and reward
     has_modes = True  # whether train() and eval() may behave differently
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.noise = Noise()
+
     @property
     def model(self) -> nn.Module:
         """The module whose weights are saved as model.pt."""
         return self
+
+    @property
+    def layer(self) -> nn.Module | None:
+        """The last layers, if they are the ones that the agent's head made."""
+        return None
 
     @property
     def readout(self) -> Callable[[Tensor], Tensor] | None:
@@ -48,7 +60,7 @@ class Network(nn.Module):
         output, embedding, _ = self(tuple(x[None] for x in obs))
         return output[0], embedding[0]
 
-    def infer(self, obs: Any, device: torch.device) -> tuple[Any, Any]:
+    def infer(self, obs: Sequence[AnyArray], device: torch.device) -> tuple[AnyArray, AnyArray]:
         """`step` on stored observations, in evaluation mode and without gradient. Gives arrays or tensors."""
         if self.dense is not None and self.dense.is_usable():
             return self.dense.forward(obs)
@@ -56,7 +68,7 @@ class Network(nn.Module):
         with torch.no_grad():
             return self.step(tuple([upload(x, device) for x in obs]))
 
-    def in_precision(self, function: Callable[..., Any], obs: Obs, *more: Any) -> Any:
+    def in_precision(self, function: Callable[..., Any], obs: Obs | Tensor, *more: object) -> Any:
         if not self.bf16:
             return function(obs, *more)
         with torch.autocast(obs[0].device.type, torch.bfloat16):
@@ -70,12 +82,18 @@ class Network(nn.Module):
 class ComposedNetwork(Network):
     """Only the torso runs in bf16. Values differ by far less than its three digits, so core and head stay fp32."""
 
-    def __init__(self, torso: nn.Module, size: int, core: Core | None, head: nn.Module, has_modes: bool) -> None:
+    def __init__(
+        self, torso: nn.Module, size: int, core: Core | None, make_head: Callable[[Noise], nn.Module], has_modes: bool
+    ) -> None:
         super().__init__()
-        self.torso, self.core, self.head = torso, core, head
+        self.torso, self.core, self.head = torso, core, make_head(self.noise)
         self.embedding_size, self.has_modes = size, has_modes
         self.state_size = core.state_size if core else 0
         self.reads_previous = bool(core and core.n_actions)
+
+    @property
+    def layer(self) -> nn.Module:
+        return self.head
 
     @property
     def readout(self) -> nn.Module:

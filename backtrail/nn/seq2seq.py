@@ -7,8 +7,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from backtrail.base.errors import UsageError
-from backtrail.nn.device import seeded_torch
 from backtrail.nn.heads import DuelingHead
+from backtrail.nn.seeding import SeededWeights
 
 
 class EncoderDecoder(nn.Module):
@@ -45,7 +45,7 @@ class EncoderDecoder(nn.Module):
         self.max_episode_steps = int(parts["position"].n) - 1  # Q-agents then train on whole sequences
         self.state_size = (1 + self.width) * size
         self._lrs = {"encoder": encoder_lr, "decoder": decoder_lr}
-        with seeded_torch(seed):
+        with SeededWeights(seed):
             self.encoder = nn.ModuleDict(
                 {
                     "tokens": nn.Embedding(int(parts["source"].nvec[0]), size),

@@ -20,18 +20,30 @@ def by_time(x: Tensor) -> Tensor:
     return x.movedim(0, 2)
 
 
-class QmixNetwork(Network):
+class TeamNetwork(Network):
+    """Only the members run in bf16. States, mixers and losses stay fp32."""
+
+    embedding_size = 0
+
+    def run(self, members: Members, x: Tensor, *more: Tensor | None) -> tuple[Tensor, Tensor]:
+        output, state = self.in_precision(members, x, *more)
+        return output.float(), state.float()
+
+
+class QmixNetwork(TeamNetwork):
     def __init__(self, members: Members, mixer: nn.Module) -> None:
         super().__init__()
         self.members, self.mixer = members, mixer
         self.state_size, self.reads_previous = members.state_size, bool(members.n_previous)
 
     def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
-        q, state = self.members(by_member(obs[0]), state, previous and by_member(previous[0]), by_member(obs[1]) != 0)
+        q, state = self.run(
+            self.members, by_member(obs[0]), state, previous and by_member(previous[0]), by_member(obs[1]) != 0
+        )
         return by_time(q), by_time(q)[..., :0], state
 
 
-class MaddpgNetwork(Network):
+class MaddpgNetwork(TeamNetwork):
     """`actors` act. The rest serves learning only, and acting runs it just to keep its recurrent state.
 
     `memories` give the critics the joint history up to each observation. It holds no current action, so a critic can
@@ -41,11 +53,11 @@ class MaddpgNetwork(Network):
     modelled: Tensor
 
     def __init__(
-        self, actors: Members, critics: Members, memories: Members | None, models: Members | None, critic_lr: float
+        self, actors: Members, critics: Members, memories: Members | None, models: Members | None, lr_ratio: float
     ) -> None:
         super().__init__()
         self.actors, self.critics, self.memories, self.models = actors, critics, memories, models
-        self.critic_lr, count = critic_lr, actors.count
+        self.lr_ratio, count = lr_ratio, actors.count
         self.state_sizes = [part.state_size if part else 0 for part in (actors, memories, models)]
         self.state_size = sum(self.state_sizes)
         self.reads_previous = self.state_size > 0
@@ -54,43 +66,43 @@ class MaddpgNetwork(Network):
 
     def parameter_groups(self) -> list[dict]:
         rest = [p for part in (self.critics, self.memories, self.models) if part for p in part.parameters()]
-        return [{"params": self.actors.parameters()}, {"params": rest, "lr": self.critic_lr}]
+        return [{"params": self.actors.parameters()}, {"params": rest, "lr_ratio": self.lr_ratio}]
 
     def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
         states = list(state.split(self.state_sizes, 1))
         logits, states[0] = self.act(obs, state, previous)
         if self.state_sizes[1]:
-            states[1] = self.recall(obs, state, previous)[1]
+            states[1] = self.critic_features(obs, state, previous)[1]
         if self.state_sizes[2]:
-            states[2] = self.guess(obs, state, previous)[1]
+            states[2] = self.predict_other_agents(obs, state, previous)[1]
         return logits, logits[..., :0], torch.cat(states, 1)
 
     def act(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
         own = state.split(self.state_sizes, 1)[0]
-        logits, own = self.actors(by_member(obs[0]), own, previous and by_member(previous[0]))
+        logits, own = self.run(self.actors, by_member(obs[0]), own, previous and by_member(previous[0]))
         return by_time(logits), own
 
-    def recall(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+    def critic_features(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
         """What each critic knows apart from the global state and the actions: [N, T, B, ...]."""
         own, joint = state.split(self.state_sizes, 1)[1], self._for_all(obs[0])
         if self.memories is None or previous is None:
             return joint, own
-        history, own = self.memories(joint, own, self._for_all(previous[0]))
+        history, own = self.run(self.memories, joint, own, self._for_all(previous[0]))
         return torch.cat([joint, history], -1), own
 
-    def guess(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+    def predict_other_agents(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
         """[N, T, B, N − 1, 2K]: each agent's logits or means, and log standard deviations, for the others."""
         assert self.models is not None
         own = state.split(self.state_sizes, 1)[2]
-        output, own = self.models(
-            by_member(obs[0])[self.modelled], own, previous and by_member(previous[0])[self.modelled]
+        output, own = self.run(
+            self.models, by_member(obs[0])[self.modelled], own, previous and by_member(previous[0])[self.modelled]
         )
         return output.unflatten(0, (self.actors.count, -1)).movedim(1, 3), own
 
-    def value(self, recalled: Tensor, global_state: Tensor, actions: Tensor) -> Tensor:
+    def value(self, features: Tensor, global_state: Tensor, actions: Tensor) -> Tensor:
         """[T, B, N]: each critic's value of the joint action that it is given in `actions` [N, T, B, N, K]."""
-        inputs = [recalled, global_state.expand(len(recalled), -1, -1, -1), actions.flatten(3)]
-        return by_time(self.critics(torch.cat(inputs, -1), recalled.new_empty(0))[0])[..., 0]
+        inputs = [features, global_state.expand(len(features), -1, -1, -1), actions.flatten(3)]
+        return by_time(self.run(self.critics, torch.cat(inputs, -1), features.new_empty(0))[0])[..., 0]
 
     def _for_all(self, x: Tensor) -> Tensor:
         return x.flatten(2).expand(self.actors.count, -1, -1, -1)

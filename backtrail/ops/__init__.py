@@ -2,3 +2,46 @@
 
 What needs a gradient takes tensors. Bookkeeping on small host arrays takes NumPy, whose calls cost less.
 """
+
+from backtrail.ops.distributional import categorical_projection, cvar, quantile_huber_loss
+from backtrail.ops.mixed_actions import gumbel_softmax
+from backtrail.ops.planning import trajectory_backup
+from backtrail.ops.policy import categorical, gaussian, leave_one_out_mean
+from backtrail.ops.priorities import importance_weights, mixed_priority
+from backtrail.ops.returns import lambda_weights, n_step_returns, reward_to_go
+from backtrail.ops.td import (
+    action_gap,
+    bootstrap_value,
+    greedy_action,
+    rescale,
+    select,
+    soft_policy,
+    td_loss,
+    td_target,
+    unrescale,
+)
+
+__all__ = [
+    "action_gap",
+    "bootstrap_value",
+    "categorical",
+    "categorical_projection",
+    "cvar",
+    "gaussian",
+    "greedy_action",
+    "gumbel_softmax",
+    "importance_weights",
+    "lambda_weights",
+    "leave_one_out_mean",
+    "mixed_priority",
+    "n_step_returns",
+    "quantile_huber_loss",
+    "rescale",
+    "reward_to_go",
+    "select",
+    "soft_policy",
+    "td_loss",
+    "td_target",
+    "trajectory_backup",
+    "unrescale",
+]

@@ -1,7 +1,5 @@
 """Policy-gradient maths."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,9 +15,8 @@ def categorical(logits: Tensor, action: Tensor, legal: Tensor | None = None) -> 
 
 def gaussian(mean: Tensor, log_std: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
     """The log-density of each action, and the entropy, under a Gaussian with a diagonal covariance."""
-    normaliser = (log_std + 0.5 * math.log(2 * math.pi)).sum()
-    log_p = -0.5 * ((action - mean) * torch.exp(-log_std)).square().sum(-1) - normaliser
-    return log_p, (normaliser + 0.5 * len(log_std)).expand(log_p.shape)
+    normal = torch.distributions.Normal(mean, log_std.exp(), validate_args=False)
+    return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
 
 
 def leave_one_out_mean(returns: np.ndarray, valid: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ def mixed_priority(error: np.ndarray, valid: np.ndarray, eta: float) -> np.ndarr
     return eta * size.max(0) + (1 - eta) * size.sum(0) / np.maximum(valid.sum(0), 1)
 
 
-def importance_weights(mass: np.ndarray, beta: float, by_mean: bool = False) -> np.ndarray:
-    """`(N·P(i))^−β`, scaled so that the batch's largest weight, or its mean, is 1. `mass` is proportional to P."""
-    weights = (mass.min() / mass) ** beta
+def importance_weights(priority: np.ndarray, beta: float, by_mean: bool = False) -> np.ndarray:
+    """`(N·P(i))^−β` with `P ∝ priority`, scaled so that the batch's largest weight, or its mean, is 1."""
+    weights = (priority.min() / priority) ** beta
     return (weights / weights.mean() if by_mean else weights).astype(np.float32)

@@ -32,3 +32,10 @@ def reward_to_go(reward: np.ndarray, discount: np.ndarray, bootstrap: np.ndarray
     for t in reversed(range(len(reward))):
         following = returns[t] = reward[t] + discount[t] * following
     return returns
+
+
+def lambda_weights(lambda_: float, n: int) -> np.ndarray:
+    """The weights [n] of the 1- to n-step targets in a λ-return that is cut at n steps. They sum to 1."""
+    weights = lambda_ ** np.arange(n, dtype=np.float64)
+    weights[:-1] *= 1 - lambda_
+    return weights.astype(np.float32)

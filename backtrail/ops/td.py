@@ -1,8 +1,12 @@
-"""Q-learning targets and losses."""
+"""Q-learning targets and losses. Those that take an `Array` work on tensors and on NumPy arrays alike."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 RESCALING_EPSILON = 1e-3
 
 
@@ -19,24 +23,38 @@ def unrescale(y: Tensor) -> Tensor:
     return u * (u.abs() + 2)
 
 
-def bootstrap_value(q_t: Tensor, selector_t: Tensor | None = None, legal_t: Tensor | None = None) -> Tensor:
-    """The value in `q_t` [..., A] of the best legal action. Double Q lets `selector_t` say which that is.
-
-    Where nothing is legal, as may happen on a terminal step, the result is finite and means nothing.
-    """
-    if selector_t is None and legal_t is None:
-        return q_t.amax(-1)
-    scores = q_t if selector_t is None else selector_t
-    if legal_t is not None:
-        scores = scores.masked_fill(~legal_t, -torch.inf)
-    return q_t.gather(-1, scores.argmax(-1, keepdim=True)).squeeze(-1)
+def select(values: Array, action: Array) -> Array:
+    """The entries of `values` [..., A] or [..., A, N] for the actions [...]."""
+    rest = values.shape[action.ndim + 1 :]
+    if isinstance(values, Tensor):
+        index = action.reshape(*action.shape, 1, *[1] * len(rest)).expand(*action.shape, 1, *rest)
+        return values.gather(action.ndim, index).squeeze(action.ndim)
+    rows = values.reshape(action.size, -1, *rest)
+    return rows[np.arange(action.size), action.ravel()].reshape(*action.shape, *rest)
 
 
-def td_target(returns: Tensor, discount: Tensor, v_t: Tensor, rescaled: bool = False) -> Tensor:
-    """`R + γ^k v`, or `h(R + γ^k h⁻¹(v))` for a network that learns rescaled values."""
-    if rescaled:
-        return rescale(torch.addcmul(returns, discount, unrescale(v_t)))
-    return torch.addcmul(returns, discount, v_t)
+def greedy_action(q: Array, legal: Array | None = None) -> Array:
+    """The best legal action by `q` [..., A]. Where nothing is legal, as may be after a terminal step, it is 0."""
+    if legal is not None:
+        q = q.masked_fill(~legal, -torch.inf) if isinstance(q, Tensor) else np.where(legal, q, -np.inf)
+    return q.argmax(-1)
+
+
+def bootstrap_value(q_t: Array, selector_t: Array | None = None, legal_t: Array | None = None) -> Array:
+    """The value in `q_t` [..., A] of the best legal action. Double Q lets `selector_t` say which that is."""
+    return select(q_t, greedy_action(q_t if selector_t is None else selector_t, legal_t))
+
+
+def td_target(returns: Array, discount: Array, v_t: Array) -> Array:
+    """`R + γ^k v`, from the k-step return, its discount, and the value or the atoms that follow it."""
+    return returns + discount * v_t
+
+
+def soft_policy(q: Tensor, temperature: float, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`π = softmax(q / τ)` over the legal actions, and `τ·log π`. Both are finite."""
+    logits = q / temperature if legal is None else (q / temperature).masked_fill(~legal, -1e30)
+    log_policy = logits.log_softmax(-1)
+    return log_policy.exp(), temperature * log_policy
 
 
 def action_gap(q_tm1: Tensor, taken: Tensor, legal_tm1: Tensor | None = None) -> Tensor:
@@ -48,9 +66,8 @@ def action_gap(q_tm1: Tensor, taken: Tensor, legal_tm1: Tensor | None = None) ->
     return (bootstrap_value(q_tm1, None, legal_tm1) - taken).clamp(0, 1)
 
 
-def td_loss(q_tm1: Tensor, target: Tensor, huber: bool) -> Tensor:
+def td_loss(q_tm1: Array, target: Array, huber: bool) -> Array:
     """For each element, the Huber loss with threshold 1, or half the squared error."""
-    return torch.nn.functional.huber_loss(q_tm1, target, reduction="none", delta=1.0 if huber else _NEVER)
-
-
-_NEVER = 1e30  # a threshold that no error reaches: Huber's loss is then half the square, in one fused call
+    td_error = q_tm1 - target
+    clipped_td_error = td_error.clip(-1, 1) if huber else td_error
+    return clipped_td_error * (td_error - 0.5 * clipped_td_error)

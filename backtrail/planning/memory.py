@@ -12,6 +12,7 @@ from backtrail.replay.store import Spec, Store
 
 BLOCK = 32  # rows that share one entry in the search's first pass
 CHUNK = 512 * BLOCK  # rows scored at once, few enough for their scores to stay in cache
+_SAVED = dict(action="action", reward="reward", terminal="terminal", acted="has_action")  # by name in memory.pt
 HALF_MAX = 6e4
 TIE = 1e-10  # far below what float32 can tell apart
 
@@ -75,7 +76,7 @@ class Memory:
         slots = (blocks[..., None] * BLOCK + np.arange(BLOCK)).reshape(len(queries), -1)
         usable = slots < extent
         slots = slots * usable
-        usable &= store.acted[slots]
+        usable &= store.has_action[slots]
         ids = store.ids_of(slots)
         distance = self.keys_at(slots).sub_(queries[:, None]).square_().sum(-1).numpy()
         order = np.lexsort((-ids, np.where(usable, distance, np.inf)))[:, :count]
@@ -83,7 +84,7 @@ class Memory:
 
     def _block_scores(self, start: int, extent: int, queries: Tensor) -> Tensor:
         rows = slice(start, min(start + CHUNK, extent))
-        bias = np.where(self.store.acted[rows], self.store.columns["key_bias"][rows], np.float32(-np.inf))
+        bias = np.where(self.store.has_action[rows], self.store.columns["key_bias"][rows], np.float32(-np.inf))
         scores = torch.addmm(torch.from_numpy(bias)[:, None], self.keys_at(rows), queries.T)
         if len(scores) % BLOCK:
             scores = torch.nn.functional.pad(scores, (0, 0, 0, -len(scores) % BLOCK), value=-math.inf)
@@ -96,7 +97,7 @@ class Memory:
         slots = np.arange(rows * store.lanes)
         newest = store.newest[slots % store.lanes]
         source = (newest - (newest - slots) % len(slots)) % store.size
-        arrays = {name: getattr(store, name) for name in ("action", "reward", "terminal", "acted")}
+        arrays = {name: getattr(store, attribute) for name, attribute in _SAVED.items()}
         arrays |= {name: store.columns[name] for name in ("embedding", "illegal")}
         whole = np.array_equal(source, slots)  # then nothing need be copied
         saved = {name: array[: len(slots)] if whole else array[source] for name, array in arrays.items()}
@@ -106,8 +107,8 @@ class Memory:
     def from_saved(cls, saved: dict[str, Any], keys: Keys) -> "Memory":
         size, n_actions = saved["illegal"].shape
         store = Store(size, len(saved["newest"]), [], {**keys.columns(), "illegal": ((n_actions,), bool)})
-        for name in ("action", "reward", "terminal", "acted", "newest"):
-            getattr(store, name)[:] = saved[name].numpy()
+        for name, attribute in {**_SAVED, "newest": "newest"}.items():
+            getattr(store, attribute)[:] = saved[name].numpy()
         store.columns["illegal"][:] = saved["illegal"].numpy()
         store.steps = len(store)
         memory = cls(store, keys)

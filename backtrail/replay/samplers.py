@@ -13,11 +13,11 @@ from backtrail.replay.windows import Windows
 
 class Sample(NamedTuple):
     starts: np.ndarray  # ids, [B]
-    mass: np.ndarray | None  # proportional to each one's probability; None if all are alike
+    priority: np.ndarray | None  # proportional to each one's probability; None if all are alike
 
 
 class UniformSampler(Stateful):
-    state_fields: ClassVar[tuple[str, ...]] = ("rng",)
+    state_fields: ClassVar[dict[str, str]] = {"rng": "rng"}
 
     def __init__(self, windows: Windows, rng: np.random.Generator) -> None:
         self.windows, self.store, self.rng = windows, windows.store, rng
@@ -27,7 +27,7 @@ class UniformSampler(Stateful):
         self._floor, self._frontier = self.windows.floor(), self.windows.frontier()
 
     def is_empty(self) -> bool:
-        return not len(self._all_starts())
+        return not len(self.all_starts())
 
     def sample(self, count: int) -> Sample:
         """`count` windows, with replacement. Rows are drawn blindly, and those that start none are dropped."""
@@ -41,9 +41,14 @@ class UniformSampler(Stateful):
             found = np.concatenate([found, ids]) if len(found) else ids
             if len(found) >= count:
                 return Sample(found[:count], None)
-        return Sample(self.rng.choice(self._all_starts(), count), None)
+        return Sample(self.rng.choice(self.all_starts(), count), None)
 
-    def _all_starts(self) -> np.ndarray:
+    def are_ready(self, ids: np.ndarray) -> np.ndarray:
+        lanes = ids % self.store.lanes
+        held = (ids >= self._floor[lanes]) & (ids <= self._frontier[lanes])
+        return held & self.windows.is_start(ids % self.store.size)
+
+    def all_starts(self) -> np.ndarray:
         ids = self.windows.between(self._floor, self._frontier)
         return ids[self.windows.is_start(ids % self.store.size)]
 
@@ -54,7 +59,9 @@ class PrioritizedSampler(UniformSampler):
     `first_priority` gives new windows theirs, from their start ids. Without it they get the highest so far.
     """
 
-    state_fields = ("rng", "tree", "highest", "_floor", "_frontier")
+    state_fields: ClassVar[dict[str, str]] = dict(
+        rng="rng", tree="tree", highest="highest", oldest="_floor", frontier="_frontier"
+    )
 
     def __init__(
         self,

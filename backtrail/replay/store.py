@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -31,19 +31,21 @@ class Steps(NamedTuple):
 
 
 class Store(Stateful):
-    """A row is an observation and, once `acted` is set, the action taken there and what it paid.
+    """A row is an observation and, once `has_action` is set, the action taken there and what it paid.
 
-    An episode's last observation has a row of its own, and so has each lane's newest. Neither is `acted`, which
-    is all that it takes to stop a trajectory at an episode's end and at the write position.
+    An episode's last observation has a row of its own, and so has each lane's newest. Neither has an action,
+    which is all that it takes to stop a trajectory at an episode's end and at the write position.
 
     A row's id is `lane + lanes × (rows that the lane has written before)`. Ids only grow, the next step of an
     episode is `id + lanes`, and the row lies in slot `id % size` until the ring comes round.
     """
 
-    state_fields = (
-        *("newest", "episode_start", "open", "steps"),
-        *("action", "reward", "terminal", "acted", "age", "obs", "columns"),
-    )
+    state_fields: ClassVar[dict[str, str]] = {
+        **{name: name for name in ("newest", "episode_start", "steps", "age", "obs", "columns")},
+        **{name: name for name in ("action", "reward", "raw_reward", "terminal", "terminated")},
+        "open": "awaiting_action",
+        "acted": "has_action",
+    }
 
     def __init__(
         self,
@@ -61,26 +63,29 @@ class Store(Stateful):
         columns = columns or {}
         stacked = [may_be_stacked(shape, frame_stack) for shape, _ in obs_specs]
         obs_bytes = sum(_bytes((shape[1:] if once else shape, kind)) for (shape, kind), once in zip(obs_specs, stacked))
-        other_bytes = 18 + sum(map(_bytes, columns.values()))
+        other_bytes = 23 + sum(map(_bytes, columns.values()))
         require_memory(size * (obs_bytes + (other_bytes if device is None else 0)), capacity, device)
 
         self.obs = [FrameColumn(*spec, size, lanes, once, device) for spec, once in zip(obs_specs, stacked)]
         self.columns = {name: np.zeros((size, *shape), dtype) for name, (shape, dtype) in columns.items()}
         self.action: np.ndarray = np.zeros(size, np.int32)
-        self.reward: np.ndarray = np.zeros(size, np.float32)
+        self.reward: np.ndarray = np.zeros(size, np.float32)  # as it is learned from
+        self.raw_reward: np.ndarray = np.zeros(size, np.float32)  # as the environment paid it
+        self.terminated = np.zeros(size, bool)
+        self.clip_previous_reward = False
         self.terminal = np.zeros(size, bool)  # no bootstrap after this step; a lost life may set it mid-episode
-        self.acted = np.zeros(size, bool)
+        self.has_action = np.zeros(size, bool)
         self.age = np.zeros(size, np.int32)  # steps since the episode began
         self.history = max((column.history for column in self.obs), default=0)
         self.lane_ids = np.arange(lanes)
         self.newest = self.lane_ids - lanes
         self.episode_start = self.lane_ids.copy()
-        self.open = np.zeros(lanes, bool)  # whether the lane's newest row awaits an action
+        self.awaiting_action = np.zeros(lanes, bool)  # whether the lane's newest row awaits an action
         self.steps = 0  # transitions ever stored
 
     def __len__(self) -> int:
         """The number of transitions held."""
-        return int(np.count_nonzero(self.acted))
+        return int(np.count_nonzero(self.has_action))
 
     @property
     def newest_slots(self) -> np.ndarray:
@@ -95,7 +100,7 @@ class Store(Stateful):
     def wrapped(self) -> bool:
         return bool(self.newest.max() >= self.size)
 
-    def floor(self, margin: int = 0) -> np.ndarray:
+    def oldest_id(self, margin: int = 0) -> np.ndarray:
         """For each lane, the first id that is still held along with the `margin` rows before it."""
         oldest = self.newest - (self.size - self.lanes)
         return np.where(oldest > self.lane_ids, oldest + margin * self.lanes, self.lane_ids)
@@ -104,20 +109,20 @@ class Store(Stateful):
         newest = self.newest[slots % self.lanes]
         return newest - (newest - slots) % self.size
 
-    def arrive(self, obs: Arrays) -> np.ndarray:
+    def begin_step(self, obs: Arrays) -> np.ndarray:
         """Make `obs` each lane's newest row, and say in which lanes it begins an episode.
 
         An observation that is not the one the lane's last step led to means that the environment was reset
         without notice. The episode before it then counts as truncated.
         """
-        begins = ~self.open
+        begins = ~self.awaiting_action
         for column, values in zip(self.obs, obs):
             begins |= column.differs_from_last(values)
         if begins.any():
             lanes = np.flatnonzero(begins)
             self._append(lanes, tuple(values[lanes] for values in obs), None)
             self.episode_start[lanes] = self.newest[lanes]
-            self.open[lanes] = True
+            self.awaiting_action[lanes] = True
         return begins
 
     def add(
@@ -128,8 +133,14 @@ class Store(Stateful):
         ended: np.ndarray,
         next_obs: Arrays,
         idle: np.ndarray | None = None,
+        *,
+        raw_reward: np.ndarray | None = None,
+        terminated: np.ndarray | None = None,
     ) -> None:
-        """Record one step from each lane's newest row. `idle` lanes made none, and start afresh."""
+        """Record one step from each lane's newest row. `idle` lanes made none, and start afresh.
+
+        `raw_reward` and `terminated` are the environment's own, where they differ from what is learned from.
+        """
         lanes: Any = _ALL
         if idle is not None:
             lanes, ended = np.flatnonzero(~idle), ended | idle
@@ -138,17 +149,39 @@ class Store(Stateful):
         if len(slots):
             self.action[slots] = action[lanes]
             self.reward[slots] = reward[lanes]
+            self.raw_reward[slots] = (reward if raw_reward is None else raw_reward)[lanes]
             self.terminal[slots] = terminal[lanes]
-            self.acted[slots] = True
+            self.terminated[slots] = (terminal if terminated is None else terminated)[lanes]
+            self.has_action[slots] = True
             self._append(lanes, next_obs, self.age[slots] + 1)
-        self.open = ~ended
+        self.awaiting_action = ~ended
         self.steps += len(slots)
 
-    def follow(self, starts: np.ndarray, length: int) -> Steps:
+    def add_episode(self, lane: int, obs: Arrays, steps: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Write T + 1 observations and the T `steps` between them, by attribute, into one lane. Returns their ids.
+
+        An episode that was under way in that lane counts as truncated.
+        """
+        count = len(steps["action"])
+        ids = self.newest[lane] + self.lanes * np.arange(1, count + 2)
+        slots, lanes = ids % self.size, np.full(count + 1, lane)
+        for column, values in zip(self.obs, obs):
+            at_once = count + 1 if values.ndim <= 2 else 1  # a frame may be stored by how it follows the last
+            for rows in (slice(first, first + at_once) for first in range(0, count + 1, at_once)):
+                column.write(lanes[rows], slots[rows], values[rows], first=rows.start == 0)
+        for name, values in steps.items():
+            getattr(self, name)[slots[:-1]] = values
+        self.age[slots] = np.arange(count + 1)
+        self.has_action[slots] = self.age[slots] < count
+        self.episode_start[lane], self.newest[lane], self.awaiting_action[lane] = ids[0], ids[-1], False
+        self.steps += count
+        return ids
+
+    def read_trajectory(self, starts: np.ndarray, length: int) -> Steps:
         """The next `length` steps from each of the rows `starts`, as far as its episode is stored."""
         offsets = np.arange(0, (length + 1) * self.lanes, self.lanes)[:, None]
         slots = (starts + offsets) % self.size
-        valid = self.acted[slots[:-1]]
+        valid = self.has_action[slots[:-1]]
         if not valid.all():
             np.logical_and.accumulate(valid, out=valid)
             slots = (starts + np.minimum(offsets, valid.sum(0) * self.lanes)) % self.size
@@ -161,12 +194,13 @@ class Store(Stateful):
     def previous(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The action and reward that led to each row: −1 and 0 at an episode's start."""
         before, started = (slots - self.lanes) % self.size, self.age[slots] > 0
-        return np.where(started, self.action[before], -1), self.reward[before] * started
+        reward = self.raw_reward[before] * started
+        return np.where(started, self.action[before], -1), np.sign(reward) if self.clip_previous_reward else reward
 
     def _append(self, lanes: Any, obs: Arrays, age: np.ndarray | None) -> None:
         self.newest[lanes] += self.lanes
         slots = self.newest[lanes] % self.size
-        self.acted[slots] = False
+        self.has_action[slots] = False
         self.age[slots] = 0 if age is None else age
         for column, values in zip(self.obs, obs):
             column.write(lanes, slots, values, first=age is None)

@@ -23,8 +23,8 @@ class SumTree(Stateful):
     def __getitem__(self, leaves: np.ndarray) -> np.ndarray:
         return self.levels[0].ravel()[leaves]
 
-    def __setitem__(self, leaves: np.ndarray, mass: np.ndarray | float) -> None:
-        self.levels[0].ravel()[leaves] = mass
+    def __setitem__(self, leaves: np.ndarray, priority: np.ndarray | float) -> None:
+        self.levels[0].ravel()[leaves] = priority
         nodes = leaves
         for below, above in zip(self.levels, self.levels[1:]):
             nodes = nodes // FAN
@@ -33,7 +33,7 @@ class SumTree(Stateful):
             above.ravel()[nodes] = below[nodes].sum(1)  # summed afresh, so that rounding never builds up
 
     def find(self, prefix: np.ndarray) -> np.ndarray:
-        """The leaf in whose share of [0, total) each prefix lies. It never has zero mass."""
+        """The leaf in whose share of [0, total) each prefix lies. It never has priority 0."""
         nodes, rows = np.zeros(len(prefix), np.int64), np.arange(len(prefix))
         for level in reversed(self.levels):
             children = level[nodes]

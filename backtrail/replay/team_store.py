@@ -11,13 +11,14 @@ class TeamStore(Store):
     def __init__(self, capacity: int, lanes: int, n_agents: int, n_features: int, n_actions: int, n_state: int) -> None:
         obs = [((n_agents, n_features), np.float32), ((n_agents,), np.int8)]
         columns = {
-            "legal": ((n_agents, n_actions), bool),
+            "illegal": ((n_agents, n_actions), bool),
             "state": ((n_state,), np.float32),
             "action": ((n_agents, n_actions), np.float32),
             "reward": ((n_agents,), np.float32),
+            "raw_reward": ((n_agents,), np.float32),
         }
         super().__init__(capacity, lanes, obs, columns, frame_stack=1)
-        self.action, self.reward = self.columns.pop("action"), self.columns.pop("reward")
+        self.action, self.reward, self.raw_reward = map(self.columns.pop, ("action", "reward", "raw_reward"))
 
     def previous(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The actions and rewards that led to each row: zeros at an episode's start."""

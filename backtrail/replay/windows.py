@@ -10,18 +10,18 @@ from backtrail.replay.store import Store
 class Windows(Stateful):
     """Windows of `length` trained steps, which start every `period` steps of an episode.
 
-    Each reaches `n_step − 1` steps further for its targets, and up to `burn_in` steps back. A transition is a
-    window of length 1.
+    Each step needs the `reach` steps from it on for its targets, and a window up to `burn_in` steps before it.
+    A transition is a window of length 1.
     """
 
     state_fields = ("recent", "states")
 
     def __init__(
-        self, store: Store, n_step: int, length: int = 1, period: int = 1, burn_in: int = 0, state_size: int = 0
+        self, store: Store, reach: int, length: int = 1, period: int = 1, burn_in: int = 0, state_size: int = 0
     ) -> None:
-        self.store, self.n_step, self.length, self.period, self.burn_in = store, n_step, length, period, burn_in
+        self.store, self.reach, self.length, self.period, self.burn_in = store, reach, length, period, burn_in
         self.state_size = state_size
-        self.span = length + n_step - 1
+        self.span = length + reach - 1
         self.margin = burn_in + max(store.history, 1 if state_size else 0)  # 1: the previous action and reward
         # Only the states that burn-ins start from are kept. Their windows lie at least `period` rows apart
         # in a lane, so `row // period` gives each a place of its own.
@@ -44,13 +44,13 @@ class Windows(Stateful):
         """For each lane, the last id whose window has all the steps that it will ever have."""
         store = self.store
         in_open_episode = np.maximum(store.newest - self.span * store.lanes, store.episode_start - store.lanes)
-        return np.where(store.open, in_open_episode, store.newest)
+        return np.where(store.awaiting_action, in_open_episode, store.newest)
 
     def floor(self) -> np.ndarray:
-        return self.store.floor(self.margin)
+        return self.store.oldest_id(self.margin)
 
     def is_start(self, slots: np.ndarray) -> np.ndarray:
-        acted = self.store.acted[slots]
+        acted = self.store.has_action[slots]
         return acted if self.period == 1 else acted & (self.store.age[slots] % self.period == 0)
 
     def between(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -64,10 +64,11 @@ class Windows(Stateful):
         row, age = store.newest // store.lanes, store.age[store.newest_slots]
         self.recent[row % len(self.recent), store.lane_ids] = state
         lanes = np.flatnonzero((age % self.period == 0) & (age > self.burn_in))
-        row = row[lanes]
-        self.states[row // self.period % len(self.states), lanes] = self.recent[
-            (row - self.burn_in) % len(self.recent), lanes
-        ]
+        self.store_state(store.newest[lanes], self.recent[(row[lanes] - self.burn_in) % len(self.recent), lanes])
+
+    def store_state(self, starts: np.ndarray, state: np.ndarray) -> None:
+        """Keep the state from which the burn-in of each of these windows starts."""
+        self.states[starts // self.store.lanes // self.period % len(self.states), starts % self.store.lanes] = state
 
     def warm_up(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each window, the length of its burn-in and the stored state before that."""

@@ -12,7 +12,7 @@ from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import derive_seed
 from backtrail.envs.base import Envs
 from backtrail.envs.make import is_atari, is_instance, open_envs, size_of
-from backtrail.nn.device import seeded_torch
+from backtrail.nn.seeding import seeded_torch
 from backtrail.report.statistics import mean_interval
 from backtrail.run.foreign import fitted_to, is_batched, require_agent
 from backtrail.run.player import Player

@@ -13,13 +13,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from backtrail.agents.base import Agent
-from backtrail.agents.reinforce import action_scale
+from backtrail.agents.policy_actor import action_scale
 from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import BacktrailError, UsageError, import_extra
 from backtrail.base.files import atomic_file
 from backtrail.base.images import area_weights
 from backtrail.base.observations import Leaf
-from backtrail.ops.td import unrescale
+from backtrail.learners.head import ActionValues, Valuation
 
 
 def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
@@ -76,15 +76,17 @@ class OneStep(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.network = copy.deepcopy(agent._network).cpu()
+        self.network = copy.deepcopy(agent.network).cpu()
         self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self.network.bf16 = False
-        self.layout, self.actions = agent._layout, copy.deepcopy(agent.action_space)
-        self.rescaled = getattr(agent.settings, "value_rescaling", False)
+        self.layout, self.actions = agent.layout, copy.deepcopy(agent.action_space)
+        self.n_actions = agent.actions.n if agent.actions else 0
+        self.valuation: Valuation | None = getattr(agent, "valuation", None)
         name = (
             "q_values" if hasattr(agent, "q_values") else "action" if isinstance(self.actions, spaces.Box) else "logits"
         )
-        self.output_names = [name, "next_state"] if self.network.state_size else [name]
+        self.has_cvar = self.valuation is not None and self.valuation.settings.cvar < 1
+        self.output_names = [name, *["cvar"] * self.has_cvar, *["next_state"] * bool(self.network.state_size)]
 
     def example(self, batch: int) -> dict[str, Tensor]:
         space, generator = copy.deepcopy(self.layout.space), torch.Generator().manual_seed(batch)
@@ -96,8 +98,8 @@ class OneStep(nn.Module):
             inputs[".".join(["obs", *map(str, leaf.path)])] = torch.from_numpy(values)
         if self.network.state_size:
             inputs["state"] = torch.rand(batch, self.network.state_size, generator=generator) - 0.5
-        if self.network.reads_previous and isinstance(self.actions, spaces.Discrete):
-            inputs["previous_action"] = torch.eye(int(self.actions.n))[torch.arange(batch) % int(self.actions.n)]
+        if self.network.reads_previous and self.n_actions:
+            inputs["previous_action"] = torch.eye(self.n_actions)[torch.arange(batch) % self.n_actions]
             inputs["previous_reward"] = torch.rand(batch, generator=generator)
         return inputs
 
@@ -105,19 +107,23 @@ class OneStep(nn.Module):
         obs = tuple(_as_stored(leaf, x) for leaf, x in zip(self.layout.leaves, inputs))
         rest = inputs[len(obs) :]
         if not rest:
-            return (self._finish(self.network.step(obs)[0]),)
+            return self._finish(self.network.step(obs)[0])
         previous = None
         if self.network.reads_previous:
             previous = torch.where(rest[1].sum(1) > 0, rest[1].argmax(1), -1)[None], rest[2][None]
         output, _, state = self.network(tuple(x[None] for x in obs), rest[0], previous)
-        return self._finish(output[0]), state
+        return *self._finish(output[0]), state
 
-    def _finish(self, output: Tensor) -> Tensor:
+    def _finish(self, output: Tensor) -> tuple[Tensor, ...]:
+        if self.valuation is not None:
+            values = ActionValues(self.valuation, output)
+            return (values.q, values.scores) if self.has_cvar else (values.q,)
         if not isinstance(self.actions, spaces.Box):
-            return unrescale(output) if self.rescaled else output
+            return (output,)
+        mean = output[:, : self.actions.low.size].reshape(-1, *self.actions.shape)  # any spread follows it
         bounds = (*action_scale(self.actions), self.actions.low, self.actions.high)
         centre, reach, low, high = (torch.from_numpy(np.asarray(x, np.float32)) for x in bounds)
-        return torch.minimum(torch.maximum(centre + reach * output.reshape(-1, *self.actions.shape), low), high)
+        return (torch.minimum(torch.maximum(centre + reach * mean, low), high),)
 
 
 def _as_stored(leaf: Leaf, x: Tensor) -> Tensor:
@@ -125,10 +131,8 @@ def _as_stored(leaf: Leaf, x: Tensor) -> Tensor:
     if leaf.kind == "category":
         return x.long() - torch.from_numpy(leaf.start)
     x = x.float()
-    if leaf.channels_last:
-        x = x.permute(0, 3, 1, 2)
-    elif x.ndim == len(leaf.shape):
-        x = x[:, None]
+    if leaf.channels_last or len(leaf.shape) != len(leaf.given_shape):
+        x = leaf.channels_first(x)
     if tuple(x.shape[1:]) != leaf.shape:
         rows, columns = (torch.from_numpy(area_weights(int(side), leaf.shape[-1])) for side in x.shape[-2:])
         x = rows @ x @ columns.T

@@ -88,7 +88,7 @@ class ForeignAgent:
             return explorer.select_actions(0, np.eye(self._actions.n)[actions], rng)
         return actions
 
-    def batch_observe(self, batch_obs: Any, reward: Any, done: Any, reset: Any, *unused: Any, idle: Any = None) -> None:
+    def batch_observe(self, batch_obs: Any, reward: Any, done: Any, reset: Any, *unused: Any, **more: Any) -> None:
         rows = self._rows(batch_obs)
         if is_batched(self.agent):
             self.agent.batch_observe(rows, reward.tolist(), done.tolist(), reset.tolist())
@@ -120,7 +120,7 @@ class ForeignAgent:
     def learn_ahead(self) -> None:
         """It learns in batch_observe."""
 
-    def _end_episodes(self) -> None:
+    def end_episodes(self) -> None:
         """Its replay learns of an episode's end only through batch_observe."""
 
     def get_statistics(self) -> list[tuple[str, Any]]:

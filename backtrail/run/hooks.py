@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from backtrail.base.errors import UsageError
 
 if TYPE_CHECKING:
+    from backtrail.learners.base import UpdateResult
     from backtrail.run.evaluation import Evaluation
 
 
@@ -30,6 +31,9 @@ class Hook:
     def on_step(self, envs: Any, agent: Any, t: int) -> None:
         """After each step of the vector of environments."""
 
+    def on_update(self, agent: Any, result: "UpdateResult") -> None:
+        """After each update of the `agent`, on every rank. `result` is a `bt.parts.UpdateResult`."""
+
     def on_episode(self, agent: Any, episode: Episode) -> None:
         """After each training episode."""
 
@@ -38,7 +42,7 @@ class Hook:
 
 
 def by_event(hooks: Any) -> dict[str, list[Callable[..., Any]]]:
-    events: dict[str, list[Callable[..., Any]]] = {"on_step": [], "on_episode": [], "on_evaluation": []}
+    events: dict[str, list[Callable[..., Any]]] = {name: [] for name in vars(Hook) if name.startswith("on_")}
     for hook in hooks if isinstance(hooks, Iterable) else [] if hooks is None else [hooks]:
         methods = {name: getattr(hook, name) for name in events if hasattr(hook, name)}
         if isinstance(hook, type) or not (methods or callable(hook)):

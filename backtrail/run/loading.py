@@ -1,12 +1,12 @@
 """Opening a saved agent."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from backtrail import agents
 from backtrail.agents.base import Agent
 from backtrail.base import spaces
 from backtrail.base.errors import NotFoundError, UsageError
@@ -14,17 +14,21 @@ from backtrail.base.files import read_json, surviving_folder
 from backtrail.base.group import Group
 from backtrail.nn.custom import Torso
 from backtrail.run.checkpoints import Checkpoints
-from backtrail.run.config import arguments_of
-from backtrail.settings.fields import merged
+from backtrail.run.config import AGENTS, MACHINE_SETTINGS, arguments_of
+from backtrail.settings.fields import leaves, merged
 
-AGENTS: dict[str, Any] = {getattr(agents, name).name: getattr(agents, name) for name in agents.__all__}
+# An agent that differs from its checkpoint's only in these can take over its replay.
+_KEEP_REPLAY = {
+    *("lr", "gamma", "optimization", "update_interval", "target_update_interval", "soft_update_tau", "minibatch_size"),
+    *("loss", "double", "advantage_learning", "cvar", "beta", "replay_start_size", "n_step", *MACHINE_SETTINGS),
+}
 
 
 def load(path: str | os.PathLike, best: bool = False, **overrides: Any) -> Any:
-    """The agent of a run folder (`final/`, or `best/` with `best`), or of a folder that `agent.save` wrote.
+    """The agent of the run folder `path` (`final/`, or `best/` with `best`), or of a folder that `agent.save` wrote.
 
-    A run that has not finished gives the agent of its last checkpoint. `model=` and `explorer=` supply the
-    user's own, and any other keyword replaces that setting: `device="cpu"`, `memory_weight=0`.
+    A run that has not finished gives the agent of its last checkpoint. The `overrides` supply the user's own model and
+    parts again, and replace settings: `device="cpu"`, `memory_weight=0`. Acting needs only the model and the head.
     """
     root = Path(path).absolute()
     config = read_json(root / "config.json") if (root / "config.json").exists() else None
@@ -38,8 +42,28 @@ def load(path: str | os.PathLike, best: bool = False, **overrides: Any) -> Any:
     state = Checkpoints(root / "checkpoint", Group()).load() if config and not best else None
     if config is None or state is None:
         raise NotFoundError(_why_not(root, folder, best))
-    agent = _make(config, overrides, path)
-    agent.load_state_dict(state["agent"])
+    return _from_checkpoint(config, state["agent"], overrides, path)
+
+
+def _from_checkpoint(
+    config: dict[str, Any], state: dict[str, Any], overrides: dict[str, Any], path: str | os.PathLike
+) -> Agent:
+    agent, saved = _make(config, overrides, path), dict(leaves(arguments_of(config)))
+    now = dict(leaves(agent.settings.as_json()))
+    changed = {name.partition(".")[0] for name in saved.keys() & now.keys() if saved[name] != now[name]}
+    if changed <= _KEEP_REPLAY:
+        own_groups = [dict(group) for group in agent.optimizer.param_groups]
+        agent.load_state_dict(state)
+        for group, own in zip(agent.optimizer.param_groups, own_groups) if changed & {"lr", "optimization"} else ():
+            group.update(own)
+        return agent
+    # Otherwise it gets what it would from a finished run: all but replay.
+    stored = _make(config, {name: x for name, x in overrides.items() if name not in changed | {"sampler"}}, path)
+    stored.load_state_dict(state)
+    with tempfile.TemporaryDirectory() as folder:
+        stored.save(folder)
+        del stored
+        agent.load(folder)
     return agent
 
 

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from backtrail.base.group import Group
 from backtrail.base.seeding import derive_seed
 from backtrail.base.state import Stateful
 from backtrail.envs.base import Envs
+from backtrail.learners.base import UpdateResult
+from backtrail.nn.seeding import restore_torch_streams, torch_streams
 from backtrail.run.checkpoints import Checkpoints
 from backtrail.run.evaluation import Evaluation, play
 from backtrail.run.folder import save_agent
@@ -30,7 +30,7 @@ from backtrail.settings.run import EvalSettings, RunSettings
 
 AUTO_SECONDS, AUTO_SHARE = 30.0, 0.02  # "auto" checkpoints come this often, unless that takes more than this share
 STATISTICS_STEPS = 2000  # between the rows of statistics.csv
-MEETING_STEPS = 16  # ranks exchange their episodes, signals and clocks every so many steps of their environments
+SYNC_STEPS = 16  # ranks exchange their episodes, signals and clocks every so many steps of their environments
 
 
 class _Abandoned(Exception):
@@ -96,7 +96,7 @@ class Loop(Stateful):
     def restore(self, state: dict[str, Any]) -> None:
         self.load_state_dict(state["run"])
         self.agent.load_state_dict(state["agent"])
-        torch.set_rng_state(state["torch_rng"])
+        restore_torch_streams(state)
         self._began, self._checkpointed_at = time.monotonic() - state["elapsed"], self.t
 
     def place_envs(self, trail: dict[str, Any] | None, warn: bool = True) -> None:
@@ -109,24 +109,18 @@ class Loop(Stateful):
                 "The run goes on with fresh episodes, so it will differ from one that was never stopped.",
                 stacklevel=2,
             )
-        self.agent._end_episodes()
+        self.agent.end_episodes()
         self.trail.start()
 
     def run(self) -> None:
         while True:
             evaluating = self.evaluation_is_due
             by_steps = self._checkpoint_is_due_by_steps()
-            if (
-                self.group.size == 1
-                or evaluating
-                or by_steps
-                or self.has_ended
-                or self.trail.taken % MEETING_STEPS == 0
-            ):
-                received, by_clock = self._meet()
+            if self.group.size == 1 or evaluating or by_steps or self.has_ended or self.trail.taken % SYNC_STEPS == 0:
+                received, by_clock = self._sync_ranks()
                 if not received and self.evaluation_is_due:
                     self._evaluate()
-                    received, by_clock = self._meet()
+                    received, by_clock = self._sync_ranks()
                 if self.has_ended and not self.evaluation_is_due:
                     return self._checkpoint()
                 if received or by_steps or by_clock:
@@ -143,7 +137,10 @@ class Loop(Stateful):
             self._call("on_step", self.envs, self.user_agent, self.t)
             self.bar.update(self.t, self.recent)
 
-    def _meet(self) -> tuple[int, bool]:
+    def on_update(self, agent: Any, result: UpdateResult) -> None:
+        self._call("on_update", agent, result)
+
+    def _sync_ranks(self) -> tuple[int, bool]:
         """Agree with the other ranks on a signal to stop for, and on whether the clock calls for a checkpoint."""
         by_clock = self.settings.checkpoint_interval == "auto" and time.monotonic() >= self._checkpoint_time
         episodes, signals, clocks, stops = zip(
@@ -226,7 +223,7 @@ class Loop(Stateful):
             if self.logs is not None:
                 self.log_positions = self.logs.sync()
             state = {"run": self.state_dict(), "agent": self.agent.state_dict(), "envs": self.trail.state_dict()}
-            self.checkpoints.save({**state, "torch_rng": torch.get_rng_state(), "elapsed": began - self._began})
+            self.checkpoints.save({**state, **torch_streams(), "elapsed": began - self._began})
         self._checkpoint_time = time.monotonic() + max(AUTO_SECONDS, (time.monotonic() - began) / AUTO_SHARE)
 
     def _how_to_resume(self) -> str:

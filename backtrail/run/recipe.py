@@ -7,7 +7,7 @@ from typing import Any
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.envs.make import resolve, spaces_of
-from backtrail.nn.device import seeded_torch
+from backtrail.nn.seeding import seeded_torch
 from backtrail.run import training
 from backtrail.run.config import config_of
 from backtrail.run.loading import AGENTS
@@ -57,5 +57,5 @@ class Recipe:
             require_tensorboard()
         if self.eval_env is not None:
             spaces_of(self.eval_env, **self.env_options)
-        agent._prepare(run.n_envs)
+        agent.prepare(run.n_envs)
         return config_of(agent, self.env, run, options, agent.settings.seed, 1)

@@ -19,9 +19,9 @@ from backtrail.base.seeding import derive_seed
 from backtrail.compat.pfrl import global_numpy_stream
 from backtrail.envs.base import Envs
 from backtrail.envs.make import is_atari, is_instance, size_of
-from backtrail.nn.device import seeded_torch
+from backtrail.nn.seeding import seeded_torch
 from backtrail.run import folder
-from backtrail.run.config import config_of, keep_saved_presets, require_same
+from backtrail.run.config import config_of, keep_saved_presets, require_same, upgraded
 from backtrail.run.distributed import current_group, restarts
 from backtrail.run.evaluation import Evaluation, evaluation_envs, opened, options_for
 from backtrail.run.foreign import fitted_to, is_batched, require_agent
@@ -74,6 +74,7 @@ def train(
     resume = resume or restarts() > 0
     saved = _on_rank_zero(group, lambda: out and folder.saved_config(out, resume))
     if saved is not None:
+        saved = upgraded(saved)
         keep_saved_presets(agent, saved)
     given = {
         **settings,
@@ -86,7 +87,7 @@ def train(
     config = config_of(agent, env, run, options, seed, group.size)
     if saved is not None and out is not None:
         require_same(saved, config, out)
-        config = {**saved, "run": config["run"]}
+        config = {**saved, "format": config["format"], "run": config["run"]}
     if run.tensorboard and require_tensorboard() and out is None:
         raise UsageError("tensorboard=True needs an outdir to write to.")
 
@@ -102,6 +103,7 @@ def train(
         fitted = fitted_to(agent, envs)
         if ours:
             _prepare(agent, envs, group)
+            agent.run_length = agent.run_length or agent.t + run.steps
 
         @functools.cache
         def eval_envs() -> tuple[Any, Envs]:
@@ -118,6 +120,9 @@ def train(
         stack.callback(setattr, agent, "training", agent.training)
         agent.training = True
         loop = Loop(fitted, envs, eval_envs, run, seed, group, events, out, Signals(patient=group.size > 1))
+        if ours and events["on_update"]:
+            agent.update_hooks.append(loop.on_update)
+            stack.callback(agent.update_hooks.remove, loop.on_update)
         _run(loop, stack, config, saved, progress)
         return TrainingResult(loop.t, loop.episodes, *loop.results)
 
@@ -162,15 +167,17 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
 def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[RunSettings, EnvSettings]:
     """What is not given comes from the run being resumed, or else from the preset."""
     run_names, env_names = ([field.name for field in dataclasses.fields(cls)] for cls in (RunSettings, EnvSettings))
-    for name in given.keys() - {*run_names, *env_names}:
-        raise UsageError(f"train has no setting called {name!r}.{did_you_mean(name, run_names + env_names)}")
+    if unknown := sorted(given.keys() - {*run_names, *env_names}):
+        raise UsageError(
+            f"train has no setting called {unknown[0]!r}.{did_you_mean(unknown[0], run_names + env_names)}"
+        )
     if saved is not None:
         base = {name: saved["run"][name] for name in run_names if name in saved["run"]}
     else:
         ours = isinstance(agent, Agent)
-        family: Any = agent._family if ours else "screen" if is_atari(env) else "vector"
+        family: Any = agent.family if ours else "screen" if is_atari(env) else "vector"
         base = run_preset(agent.preset if ours else "quick", family, getattr(agent, "name", ""))
-        fixed = size_of(env) or (agent._actor and agent._actor.lanes if ours else None if is_batched(agent) else 1)
+        fixed = size_of(env) or (agent.n_envs if ours else None if is_batched(agent) else 1)
         base |= {"n_envs": fixed} if fixed else {}
     run = RunSettings(**{**base, **{name: given[name] for name in run_names if name in given}})
     options = EnvSettings(
@@ -187,10 +194,8 @@ def _prepare(agent: Agent, envs: Envs, group: Group) -> None:
             )
         if agent.device.type == "cuda":
             torch.cuda.set_device(agent.device)
-        for part in agent._saved_parts().values():  # the user's own model may have started differently on each rank
-            part.load_state_dict(group.gather({name: x.cpu() for name, x in part.state_dict().items()})[0])
-    agent._join(group)
-    agent._prepare(envs.num_envs)
+    agent.require_parts()
+    agent.prepare(envs.num_envs, group)
 
 
 def _on_rank_zero(group: Group, action: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ def threads_for(agent: Any) -> int:
     """The learner's threads. The emulator gets the cores that are left, or shares them all if none is."""
     model = getattr(agent, "model", None)
     weights = sum(p.numel() for p in model.parameters()) if isinstance(model, torch.nn.Module) else SMALL_NETWORK
-    if weights < SMALL_NETWORK and getattr(agent, "_model_given", None) != "impala":  # few weights, much arithmetic
+    if weights < SMALL_NETWORK and getattr(agent, "model_given", None) != "impala":  # few weights, much arithmetic
         convolves = model is not None and any(isinstance(part, torch.nn.Conv2d) for part in model.modules())
         return max(min(torch.get_num_threads(), usable_cores() // 2, SMALL_NETWORK_THREADS), 1) if convolves else 1
     return min(torch.get_num_threads(), usable_cores())

@@ -70,18 +70,18 @@ def watch(
 
 
 def _moment(agent: Agent, step: int, score: float) -> Moment:
-    actor = agent._eval_actor
-    assert actor is not None and actor.action is not None
-    if actor.decision is None:
+    decision, valuation = agent.last_decision, getattr(agent, "valuation", None)
+    if decision is None or agent.actions is None:
         return Moment(step, score, {}, None, None)
-    (values, mixed, mask), chosen = actor.decision, int(actor.action[0])
-    if not hasattr(agent, "memory_weight"):
+    values, mask, (chosen,) = decision.network_values, decision.mask, agent.actions.to_index(decision.action).tolist()
+    if valuation is None:
         chances = np.exp(values[0] - values[0].max()) * (1 if mask is None else mask[0])
         return Moment(step, score, {"probability": chances / chances.sum()}, chosen, None)
-    bars, own = {"network": values[0]}, int(best_legal(values, mask)[0])
-    if mixed is not values:
-        bars["planner"] = values[0] + (mixed[0] - values[0]) / agent.memory_weight
-    return Moment(step, score, bars, chosen, own if own != chosen == best_legal(mixed, mask)[0] else None)
+    bars, overruled = {"network": values[0]}, None
+    if decision.planned_values is not None:
+        bars["planner"], own = decision.planned_values[0], int(best_legal(values, mask)[0])
+        overruled = own if own != chosen == best_legal(decision.values, mask)[0] else None
+    return Moment(step, score, bars, chosen, overruled)
 
 
 def _write_gif(frames: Iterator[Image.Image], file: Any) -> None:

@@ -4,10 +4,22 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from backtrail.base.errors import UsageError
+from backtrail.schedules import Schedule
 from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
 MODELS = ("nature", "small", "impala")
+PARTS = {
+    "head": "What the network's output is, and its loss: Scalar, Categorical, Quantile or ImplicitQuantile.",
+    "target": "What is learned towards: NStep, QLambda or Munchausen.",
+    "sampler": "Picks windows from replay, and weighs them: Uniform or Prioritized.",
+    "augment": "Changes the pixels that the learner sees: RandomShift, Intensity.",
+    "auxiliary": "Further losses of your own.",
+    "periodic": "Tasks that fall due by step count: ShrinkAndPerturb.",
+    "reward": "Changes the reward that is learned from: ClipReward.",
+    "columns": "Functions of your own that store more with each step.",
+}
+LISTS_OF_PARTS = ("augment", "auxiliary", "periodic", "columns")
 # Large images such as Atari's, small ones such as MinAtar's, nothing but categories, the rest, and teams.
 Family = Literal["screen", "grid", "table", "vector", "team"]
 
@@ -20,33 +32,48 @@ class Optimization(Settings):
     epsilon: float = setting(1e-5, "The constant in Adam's or RMSprop's denominator.", above=0)
     max_grad_norm: float | None = setting(10.0, "Clip the gradient to this norm.", above=0)
     max_grad_value: float | None = setting(None, "Clip each element of the gradient to this size.", above=0)
+    weight_decay: float = setting(0.0, "AdamW's decoupled weight decay, or SGD's.", low=0)
     final_lr_ratio: float = setting(1.0, "The share of lr that is left after lr_decay_steps.", low=0)
     lr_decay_steps: int = setting(1, "Environment steps over which lr falls in a straight line.", low=1)
-    fast_paths: bool = setting(True, "Run small dense networks in NumPy, and call Adam's kernel directly.")
+    fast_paths: bool = setting(True, "Use the faster ways to the same result, wherever they apply.")
     compile: bool = setting(False, "Run the learner through torch.compile, if that works here.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weight_decay and self.algorithm == "rmsprop":
+            raise UsageError("Nature DQN's RMSprop has no weight decay. Set weight_decay=0, or algorithm='adam'.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings(Settings):
-    gamma: float = setting(0.99, "Discount factor.", low=0, high=1)
-    lr: float = setting(5e-4, "Learning rate. 0 switches learning off.", low=0)
+    gamma: float | Schedule = setting(0.99, "Discount factor.", low=0, high=1)
+    lr: float | Schedule = setting(5e-4, "Learning rate. 0 switches learning off.", low=0)
     recurrent: bool = setting(False, "Put a recurrent core between the torso and the head.")
     core: Literal["lstm", "gru"] = setting("lstm", "The kind of recurrent core.")
     hidden_size: int | None = setting(None, "Width of the last hidden layer and the core.", low=1)
     clip_rewards: bool = setting(False, "Learn from the sign of each reward. Scores stay unclipped.")
     life_loss_terminal: bool = setting(False, "Let no value flow back past a lost life.")
     frame_stack: int | Literal["auto"] = setting("auto", "Frames in an observation, to store each once.", low=1)
+    read_as: Literal["auto", "image", "vector", "shape"] = setting(
+        "shape", "How a Box is read: auto judges by shape, dtype and bounds, and shape by shape alone."
+    )
     seed: int = setting(0, "The seed of every random draw.", low=0)
-    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps. auto is CUDA where there is one, else the CPU.")
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 for images, where it is native.")
     optimization: Optimization = Optimization()
+
+    def overridden(self, given: dict[str, Any]) -> Self:
+        """A preset with the user's settings, giving way where it would clash with them."""
+        if callable(self.updated(given).lr):  # a schedule takes the place of the preset's decay
+            return self.updated({"optimization": {"final_lr_ratio": 1.0}}).updated(given)
+        return self.updated(given)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(AgentSettings):
     """Settings of the agents that learn from replay."""
 
-    n_step: int = setting(1, "Steps of reward in a target.", low=1)
+    n_step: int | Schedule = setting(1, "Steps of reward in a target.", low=1)
     minibatch_size: int = setting(32, "Transitions, or windows if recurrent, in an update.", low=1)
     replay_capacity: int = setting(100_000, "Steps that replay holds.", low=1)
     replay_start_size: int = setting(1000, "Steps to collect before learning starts.", low=0)
@@ -57,9 +84,13 @@ class ReplaySettings(AgentSettings):
     sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
     burn_in: int = setting(8, "Recurrent: steps before a window that only warm up the state.", low=0)
 
+    @property
+    def period(self) -> int:
+        """Steps between the starts of recurrent windows."""
+        return self.sequence_length
+
     def overridden(self, given: dict[str, Any]) -> Self:
-        """A preset with the user's settings, giving way where it would clash with them."""
-        settings = self.updated(given)
+        settings = super().overridden(given)
         return settings.updated({"replay_start_size": min(self.replay_start_size, settings.replay_capacity), **given})
 
     def check(self) -> None:

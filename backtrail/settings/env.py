@@ -15,8 +15,8 @@ class EnvSettings(Settings):
         None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1, high=1024
     )
     subprocess: bool = setting(False, "Run each Gymnasium environment in a process of its own.")
-    env_kwargs: dict | None = setting(None, "The environment's arguments, or a game's options.")  # noqa: RUF009
-    wrappers: list | None = setting(  # noqa: RUF009
+    env_kwargs: dict | None = setting(None, "The environment's arguments, or a game's options.")
+    wrappers: list | None = setting(
         None, "Wrappers, innermost first. Repeat --wrapper module:Class, or 'module:Class(argument=1)', for each."
     )
 

@@ -6,12 +6,14 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from backtrail import schedules
 from backtrail.base.errors import UsageError, did_you_mean
+from backtrail.base.text import describe, parse
 
 
 def setting(
@@ -37,8 +39,8 @@ class Settings:
     def __new__(cls, **given: Any) -> Self:
         # Only what the user spelled out replaces a preset's value: Planning(neighbours=5) changes nothing else.
         names = [field.name for field in dataclasses.fields(cls)]
-        for name in given.keys() - names:
-            raise UsageError(f"There is no setting called {name!r}.{did_you_mean(name, cls._all_names())}")
+        if unknown := sorted(given.keys() - names):
+            raise UsageError(f"There is no setting called {unknown[0]!r}.{did_you_mean(unknown[0], cls._all_names())}")
         instance = super().__new__(cls)
         object.__setattr__(instance, "_given", tuple(given))
         return instance
@@ -61,6 +63,14 @@ class Settings:
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in vars(self)["_given"]}
 
+    def as_json(self) -> dict[str, Any]:
+        """Every setting, with groups as dicts and schedules as text."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: x.as_json() if isinstance(x, Settings) else describe(x, schedules.BUILT_IN) if callable(x) else x
+            for name, x in values.items()
+        }
+
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with these changes. A group's change is a dict or that group's dataclass."""
         values = dict(changes)
@@ -78,6 +88,8 @@ class Settings:
 def _checked(field: dataclasses.Field, options: tuple[Any, ...], value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     value = str(value) if type(value).__name__ == "device" else value  # torch.device, without importing torch
+    if schedules.Schedule in options:
+        return _checked_schedule(field, tuple(x for x in options if x is not schedules.Schedule), value)
     low, high, above = (field.metadata[name] for name in ("low", "high", "above"))
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and (int in options or float in options):
         number = float(value)
@@ -96,6 +108,26 @@ def _checked(field: dataclasses.Field, options: tuple[Any, ...], value: Any) -> 
     words = {int: f"a whole number{bounds}", float: f"a number{bounds}", bool: "True or False", type(None): "None"}
     expected = " or ".join(words.get(option, "text" if option is str else repr(option)) for option in options)
     raise UsageError(f"{field.name} must be {expected}, not {value!r}.")
+
+
+def _checked_schedule(field: dataclasses.Field, options: tuple[Any, ...], value: Any) -> Any:
+    """A number, a schedule or its text, or a function of the step count."""
+    if isinstance(value, str) and ("(" in value or ":" in value):
+        value = parse(value, schedules.BUILT_IN, "schedule")
+    if isinstance(value, schedules.Schedule):
+        for end in (value.start, value.end):
+            _checked(field, options, end)
+    return value if callable(value) and not isinstance(value, type) else _checked(field, options, value)
+
+
+def leaves(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Keyword arguments one by one, a group's under dotted names."""
+    for name, value in values.items():
+        value = value.given() if isinstance(value, Settings) else value
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, value
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

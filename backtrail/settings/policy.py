@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backtrail.schedules import Schedule
 from backtrail.settings.common import AgentSettings, Family
 from backtrail.settings.fields import setting
 
@@ -12,7 +13,7 @@ class PolicySettings(AgentSettings):
     reward_to_go: bool = setting(True, "Weigh each action by the rewards after it, not by its whole episode's.")
     baseline: Literal["none", "mean", "learned"] = setting("learned", "What is subtracted from the returns.")
     normalize_advantages: bool = setting(True, "Scale each batch's advantages to unit size.")
-    beta: float = setting(0.01, "Weight of the entropy bonus.", low=0)
+    beta: float | Schedule = setting(0.01, "Weight of the entropy bonus.", low=0)
     baseline_weight: float = setting(0.5, "Weight of the learned baseline's loss.", low=0)
     episodes_per_update: int = setting(
         4, "Episodes in an update, rounded up to the same number from each environment.", low=1

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from backtrail.base.errors import UsageError
 from backtrail.explorers import LinearDecayEpsilonGreedy, PerEnvEpsilonGreedy
+from backtrail.schedules import Schedule
 from backtrail.settings.common import Family, ReplaySettings
 from backtrail.settings.fields import Settings, setting
 
@@ -14,7 +15,7 @@ class Priorities(Settings):
     """Prioritized replay, where `prioritized` is on."""
 
     alpha: float = setting(0.6, "Priority exponent. 0 samples uniformly.", low=0, high=1)
-    beta: float = setting(0.4, "Importance-weight exponent.", low=0, high=1)
+    beta: float | Schedule = setting(0.4, "Importance-weight exponent.", low=0, high=1)
     eta: float = setting(0.9, "A window's priority is eta * max + (1 - eta) * mean of its errors.", low=0, high=1)
     epsilon: float = setting(1e-3, "Added to each priority, so that nothing is never sampled.", above=0)
     source: Literal["td", "absolute_reward"] = setting("td", "TD error, or the n-step return of absolute rewards.")
@@ -50,15 +51,23 @@ class QSettings(ReplaySettings):
     double: bool = setting(False, "Double Q: the online network picks the bootstrap action.")
     dueling: bool = setting(False, "A dueling head.")
     prioritized: bool = setting(False, "Prioritized replay.")
-    memory_weight: float = setting(0.0, "EVA: the planner's share of the action values.", low=0, high=1)
+    memory_weight: float | Schedule = setting(0.0, "EVA: the planner's share of the action values.", low=0, high=1)
     advantage_learning: float = setting(
         0.0, "The share of an action's gap that is taken off its target.", low=0, high=0.99
     )
     value_rescaling: bool = setting(False, "Learn R2D2's rescaled values h(Q).")
+    noisy: bool = setting(False, "Noisy dense layers, which explore. They are off in greedy evaluation.")
+    noisy_sigma: float = setting(0.5, "The noisy layers' first σ₀.", above=0)
+    cvar: float = setting(1.0, "Act on the mean of this worst share of the returns. 1: of all.", above=0, high=1)
     replay_on_device: bool = setting(False, "Keep replay's observations on the GPU.")
     priorities: Priorities = Priorities()
     recurrence: Recurrence = Recurrence()
     planning: Planning = Planning()
+
+    @property
+    def notes_acting_values(self) -> bool:
+        """Whether a window's first priority comes from the values seen while acting."""
+        return self.prioritized and self.priorities.source == "td" and self.priorities.initial == "acting"
 
     @property
     def period(self) -> int:
@@ -66,6 +75,8 @@ class QSettings(ReplaySettings):
 
     def check(self) -> None:
         super().check()
+        if self.cvar < 1 and self.memory_weight:
+            raise UsageError("The planner backs up expected values, which have no CVaR. Set cvar=1 or memory_weight=0.")
         if self.recurrent and self.period > self.sequence_length:
             raise UsageError(
                 f"recurrence.period ({self.period}) is longer than sequence_length ({self.sequence_length}), "
@@ -73,7 +84,7 @@ class QSettings(ReplaySettings):
             )
 
 
-Layer = dict[str, Any]  # settings to lay over those so far; "model" and "explorer" may be among them
+Layer = dict[str, Any]  # settings to lay over those so far; "model", "explorer" and parts may be among them
 
 _QUICK: dict[Family, Layer] = {
     "screen": dict(
@@ -166,8 +177,8 @@ _PAPER_RECURRENT: Layer = dict(
 )
 
 
-def q_preset(preset: str, family: Family, recurrent: bool, double: bool) -> list[Layer]:
-    layers = [dict(clip_rewards=True, life_loss_terminal=True)] if family == "screen" else []
+def q_preset(preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool) -> list[Layer]:
+    layers: list[Layer] = [dict(read_as="auto", clip_rewards=is_atari, life_loss_terminal=is_atari)]
     if preset == "quick":
         return [*layers, _QUICK[family], *([_R2D2, _QUICK_RECURRENT[family]] if recurrent else [])]
     layers += [_PAPER, {"model": "nature" if family == "screen" else "small"}]

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from backtrail.run.loading import AGENTS
-from backtrail.settings.common import AgentSettings
+from backtrail.settings.common import LISTS_OF_PARTS, AgentSettings
 from backtrail.settings.env import EnvSettings
 from backtrail.settings.fields import Settings, hints_of, options_of
 from backtrail.settings.run import RunSettings
-
-LISTS_OF_PARTS = ("augment", "auxiliary", "periodic")
 
 
 class Key(NamedTuple):
@@ -28,8 +26,8 @@ def known_keys() -> dict[str, Key]:
     """A group's settings are spelled `planning.neighbours`."""
     keys = dict.fromkeys(("agent", "env", "seeds"), Key()) | {"eval_env": Key(takes_none=True)}
     for cls in AGENTS.values():
-        for base in cls.__mro__:
-            parameters = inspect.signature(base.__init__).parameters.values()
+        for base in cls.__mro__[:-1]:
+            parameters = inspect.signature(base).parameters.values()
             keys |= {p.name: Key(takes_none=p.default is None) for p in parameters if p.kind is p.KEYWORD_ONLY}
     for cls in (*_descendants(AgentSettings), RunSettings, EnvSettings):
         keys |= dict(_keys_of(cls))

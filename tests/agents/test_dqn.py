@@ -70,8 +70,8 @@ def test_an_episodes_last_step_leads_to_its_true_last_observation():
 
     agent = bt.agents.DQN(*bt.spaces_of(env, frame_stack=4))
     train(agent, env, 60, n_envs=2, frame_stack=4)
-    store = agent._replay.store
-    slots = np.flatnonzero(store.acted)
+    store = agent.replay.store
+    slots = np.flatnonzero(store.has_action)
     pairs = {tuple(store.read(np.array([slot, slot + 2]))[0][:, -1, 0, 0] - 1) for slot in slots}
     assert store.obs[0].stacked and pairs == {(0, 1), (1, 2), (2, 3)}
 
@@ -81,7 +81,7 @@ def test_an_observation_that_jumps_without_notice_starts_a_new_episode():
     agent.act([0.0])
     agent.observe([1.0], 1, False, False)
     agent.act([7.0])
-    assert agent._replay.store.age[:3].tolist() == [0, 1, 0] and not agent._actor.state.any()
+    assert agent.replay.store.age[:3].tolist() == [0, 1, 0] and not agent._actor.state.any()
 
 
 @pytest.mark.parametrize("cls", [bt.agents.RecurrentDQN, bt.agents.REINFORCE])
@@ -157,7 +157,7 @@ def test_clipping_and_lost_lives_reach_replay_but_not_the_score():
     agent, episodes = bt.agents.DQN(VECTOR, spaces.Discrete(2), clip_rewards=True, life_loss_terminal=True), []
     hook = type("Collect", (bt.Hook,), {"on_episode": lambda self, agent, episode: episodes.append(episode)})()
     train(agent, lambda: Lives(6), 6, n_envs=1, hooks=[hook])
-    store = agent._replay.store
+    store = agent.replay.store
     assert episodes == [bt.Episode(6, 30, 6, {})] and bt.evaluate(agent, lambda: Lives(6), 2).returns == [30, 30]
     assert store.reward[:6].tolist() == [1, 0] * 3 and store.terminal[:6].tolist() == [False, True] * 3
 
@@ -185,7 +185,7 @@ def test_each_model_trains_on_screens_at_its_own_size(model, side):
 
     agent = bt.agents.EVA(*bt.spaces_of(env), model=model, **dict(SMALL, minibatch_size=2))
     train(agent, env, 24, n_envs=2)
-    assert agent._replay.store.obs[0].shape == (4, side, side) and np.isfinite(statistic(agent, "average_loss"))
+    assert agent.replay.store.obs[0].shape == (4, side, side) and np.isfinite(statistic(agent, "average_loss"))
 
 
 def test_the_background_is_measured_once_and_saved_with_the_weights(tmp_path):

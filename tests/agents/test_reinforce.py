@@ -127,4 +127,4 @@ def test_a_gaussian_policy_learns_and_greedy_takes_its_mode(seed):
 
 def test_unsupported_actions_are_refused():
     with pytest.raises(ValueError, match="Discrete or Box"):
-        bt.agents.REINFORCE(VECTOR, gymnasium.spaces.MultiDiscrete([2, 2]))
+        bt.agents.REINFORCE(VECTOR, gymnasium.spaces.Tuple([spaces.Discrete(2)] * 2))

@@ -112,7 +112,7 @@ def test_a_loop_of_your_own_stores_what_ours_does(cls):
 def test_the_mixer_reads_the_state_where_there_is_one():
     with_state, without = (trained(QMIX, TwoStep, 40, **SMALL, use_state=flag) for flag in (True, False))
     assert [agent.model.mixer.first_bias.in_features for agent in (with_state, without)] == [3, 6]
-    assert with_state._store.columns["state"][:16:8].tolist() in ([[1, 0, 0], [0, 1, 0]], [[1, 0, 0], [0, 0, 1]])
+    assert with_state.replay.store.columns["state"][:16:8].tolist() in ([[1, 0, 0], [0, 1, 0]], [[1, 0, 0], [0, 0, 1]])
     with pytest.raises(ValueError, match=r"state=env\.state\(\)"):
         QMIX(*bt.spaces_of(TwoStep)).act(TwoStep().reset()[0])
 

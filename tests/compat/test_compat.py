@@ -49,7 +49,7 @@ OURS = {
 
 def test_a_four_tuple_step_is_seeded_and_its_time_limit_is_a_truncation():
     train(agent := bt.agents.DQN(*bt.spaces_of(OldBandit), gamma=0.5, lr=0.01, **SMALL), OldBandit, 600)
-    assert bt.evaluate(agent, OldBandit, 5).mean == 3 and not agent._replay.store.terminal.any()
+    assert bt.evaluate(agent, OldBandit, 5).mean == 3 and not agent.replay.store.terminal.any()
     assert np.array_equal(*(bt.make_env(OldBandit, 16, 3).reset()[0] for _ in range(2)))
 
 
@@ -86,7 +86,7 @@ def test_pfrls_explorers_obey_masks_and_the_runs_seed(make):
     agents = [bt.agents.DQN(*bt.spaces_of(Masked), explorer=make(), **SMALL) for _ in range(2)]
     for agent in agents:
         train(agent, Masked, 100, n_envs=2)
-    assert torch.equal(*map(weights, agents)) and len(set(agents[0]._replay.store.action)) == 4
+    assert torch.equal(*map(weights, agents)) and len(set(agents[0].replay.store.action)) == 4
 
 
 MODELS = {

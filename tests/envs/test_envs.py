@@ -25,8 +25,8 @@ def test_no_reset_step_is_stored_logged_or_scored_in_any_autoreset_mode(kind, mo
     envs = VECTORS[kind]([lambda: Counter(3), lambda: Counter(5, truncates=True)], autoreset_mode=mode)
     agent = bt.agents.DQN(*bt.spaces_of(envs))
     train(agent, envs, 60, outdir=tmp_path)
-    store = agent._replay.store
-    slots = np.flatnonzero(store.acted)
+    store = agent.replay.store
+    slots = np.flatnonzero(store.has_action)
     assert len(slots) == agent.t and (store.reward[slots] == 1).all()
     assert (store.read(slots + 2)[0] == store.read(slots)[0] + 1).all()
     logged = np.loadtxt(tmp_path / "episodes.csv", delimiter=",", skiprows=1)
@@ -43,15 +43,15 @@ def test_masks_follow_their_observations_in_any_autoreset_mode(kind, mode, in_ob
     for agent in (bt.agents.REINFORCE(*bt.spaces_of(envs)), bt.agents.DQN(*bt.spaces_of(envs), **SMALL)):
         train(agent, envs, 80, eval_interval=30, eval_episodes=3)
         assert statistic(agent, "n_updates") > 0
-    store = agent._replay.store
-    assert store.columns["illegal"][np.flatnonzero(store.acted & store.terminal) + 2].all()
+    store = agent.replay.store
+    assert store.columns["illegal"][np.flatnonzero(store.has_action & store.terminal) + 2].all()
 
 
 def test_gymnasiums_native_vector_cartpole_is_learned_from_real_steps_only():
     envs = gymnasium.make_vec("CartPole-v1", 4)
     result = train(agent := bt.agents.DQN(*bt.spaces_of(envs)), envs, 400, eval_interval=200, eval_episodes=4)
-    store = agent._replay.store
-    assert result.episodes > 5 and (store.reward[store.acted] == 1).all() and result.steps == len(store)
+    store = agent.replay.store
+    assert result.episodes > 5 and (store.reward[store.has_action] == 1).all() and result.steps == len(store)
 
 
 def test_subprocesses_give_the_same_episodes_as_this_process():

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from backtrail import explorers
 from backtrail import explorers as ex
-from backtrail.explorers.text import describe, parse
+from backtrail.base import text as as_text
 
 DISCRETE = [
     ex.Greedy(),
@@ -12,6 +13,14 @@ DISCRETE = [
     ex.PerEnvEpsilonGreedy(),
     ex.Boltzmann(100.0),
 ]
+
+
+def describe(explorer):
+    return as_text.describe(explorer, explorers.BUILT_IN)
+
+
+def parse(call):
+    return as_text.parse(call, explorers.BUILT_IN, "explorer")
 
 
 def shares(explorer, values, mask=None):

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from unittest import mock
 
 import numpy as np
 import pfrl
@@ -9,8 +10,8 @@ from gymnasium import spaces
 from torch import nn
 
 import backtrail as bt
-from backtrail.learners.q import targets_of
-from backtrail.learners.stepper import RMSpropNature
+from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.optimizers import RMSpropNature
 from backtrail.learners.unroll import outputs_along
 from backtrail.nn import device
 from backtrail.ops.td import rescale
@@ -26,10 +27,13 @@ def collected(env="CartPole-v1", steps=200, **settings):
     return agent
 
 
-def lesson_on(agent, starts, importance=None):
-    replay = agent._replay
-    (batch,) = agent._learner.batches(replay.windows, starts, importance, replay.masked)
-    return agent._learner.backward(replay.windows, batch)
+def update_on(agent, starts, importance=None):
+    """What an update on these windows finds. It leaves its gradients, and takes no step."""
+    agent.model.zero_grad()
+    with mock.patch.object(GradientStep, "__call__", return_value=0.0):
+        result = agent.learner.update(agent.replay.batch(starts, importance))
+    result.fetch()
+    return result
 
 
 @pytest.mark.parametrize(
@@ -39,19 +43,19 @@ def test_loss_and_gradients_equal_pfrls(double, huber, n, fast):
     torch.manual_seed(0)
     settings = dict(double=double, n_step=n, loss="huber" if huber else "squared", gamma=0.9, minibatch_size=64)
     agent = collected(model=two_layers(), optimization={"fast_paths": fast}, **settings)
-    assert (agent._network.dense is not None) == fast
+    assert (agent.network.dense is not None) == fast
     agent.target_model.load_state_dict(two_layers().state_dict())
     model = nn.Sequential(*copy.deepcopy(agent.model), pfrl.q_functions.DiscreteActionValueHead())
     cls = pfrl.agents.DoubleDQN if double else pfrl.agents.DQN
     peer = cls(model, None, pfrl.replay_buffers.ReplayBuffer(10**5), 0.9, None, clip_delta=huber)
     peer.target_model.load_state_dict(agent.target_model.state_dict())
 
-    store = agent._replay.store
-    starts, importance = np.flatnonzero(store.acted)[:64], np.linspace(0.2, 1, 64, dtype=np.float32)
+    store = agent.replay.store
+    starts, importance = np.flatnonzero(store.has_action)[:64], np.linspace(0.2, 1, 64, dtype=np.float32)
     obs = store.read(np.arange(store.extent))[0]
 
     def experience(row):
-        rows = itertools.takewhile(lambda row: store.acted[row], range(row, row + 2 * n, 2))
+        rows = itertools.takewhile(lambda row: store.has_action[row], range(row, row + 2 * n, 2))
         return [
             dict(
                 state=obs[i],
@@ -68,7 +72,7 @@ def test_loss_and_gradients_equal_pfrls(double, huber, n, fast):
     assert batch["is_state_terminal"].any()
     loss = peer._compute_loss({**batch, "weights": torch.from_numpy(importance)})
     loss.backward()
-    assert lesson_on(agent, starts, importance).loss.result() == pytest.approx(loss.item(), rel=1e-5)
+    assert update_on(agent, starts, importance).loss == pytest.approx(loss.item(), rel=1e-5)
     for ours, theirs in zip(agent.model.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-4)
 
@@ -77,12 +81,17 @@ def test_loss_and_gradients_equal_pfrls(double, huber, n, fast):
 def test_the_recurrent_loss_equals_a_plain_loop_over_single_steps(core, burn_in, double):
     settings = dict(core=core, burn_in=burn_in, double=double, sequence_length=5, recurrence={"period": 3}, n_step=2)
     agent = collected(recurrent=True, hidden_size=8, gamma=0.9, loss="squared", **settings)
-    online, target, windows, store = agent._network, agent._target, agent._replay.windows, agent._replay.store
+    online, target, windows, store = (
+        agent.network,
+        agent.learner.target_network,
+        agent.replay.windows,
+        agent.replay.store,
+    )
     torch.manual_seed(0)
     for weight in (*online.parameters(), *target.parameters()):
         weight.data += 0.3 * torch.randn_like(weight)
-    agent._replay.sampler.refresh()
-    starts, errors = agent._replay.sampler._all_starts(), []
+    agent.replay.index.refresh()
+    starts, errors = agent.replay.index.all_starts(), []
 
     def values(network, first, state):
         row = first
@@ -90,7 +99,7 @@ def test_the_recurrent_loss_equals_a_plain_loop_over_single_steps(core, burn_in,
             previous = [torch.from_numpy(x) for x in store.previous(np.array([[row]]))]
             q, _, state = network(torch.from_numpy(store.read(np.array([[row]]))[0]), state, previous)
             yield q[0, 0].detach()
-            if not store.acted[row]:
+            if not store.has_action[row]:
                 return
             row += 2
 
@@ -101,28 +110,28 @@ def test_the_recurrent_loss_equals_a_plain_loop_over_single_steps(core, burn_in,
         for t in range(min(5, len(q) - 1)):
             k = min(2, len(q) - 1 - t)
             best = q_target[t + k][(q if double else q_target)[t + k].argmax()]
-            bootstrap = 0 if store.terminal[start + 2 * (t + k - 1)] else 0.9**k * agent._in_reward_units(best)
+            bootstrap = 0 if store.terminal[start + 2 * (t + k - 1)] else 0.9**k * agent.valuation.q(best[None])[0]
             errors.append(
-                q[t][store.action[start + 2 * t]] - rescale(torch.tensor(sum(0.9**j for j in range(k)) + bootstrap))
+                q[t][store.action[start + 2 * t]] - rescale(torch.as_tensor(sum(0.9**j for j in range(k)) + bootstrap))
             )
-    assert lesson_on(agent, starts).loss.result() == pytest.approx(0.5 * np.mean(np.square(errors)), rel=1e-4)
+    assert update_on(agent, starts).loss == pytest.approx(0.5 * np.mean(np.square(errors)), rel=1e-4)
 
 
 @pytest.mark.parametrize(("core", "burn_in"), [("lstm", 0), ("lstm", 5), ("gru", 2)])
 def test_a_replayed_window_gives_the_values_and_priorities_seen_while_acting(core, burn_in):
     settings = dict(core=core, burn_in=burn_in, sequence_length=3, prioritized=True, replay_capacity=1000)
     agent = collected(steps=1200, lr=0, recurrent=True, hidden_size=16, **settings)
-    replay = agent._replay
-    replay.sampler.refresh()
-    starts = replay.sampler._all_starts()[:-4]
+    replay = agent.replay
+    replay.index.refresh()
+    starts = replay.index.all_starts()[:-4]
     slots = starts % replay.store.size
-    q = agent._in_reward_units(outputs_along(replay.windows, starts, 1, agent._network, agent.device)[0])
+    q = agent.valuation.q(outputs_along(replay.windows, starts, 1, agent.network, agent.device)[0]).numpy()
     seen = replay.store.columns["q_taken"][slots]
     assert replay.store.wrapped and seen.std() > 1e-4
     assert q[np.arange(len(q)), replay.store.action[slots]] == pytest.approx(seen, abs=1e-6)
-    first = replay._acting_priority(starts)
-    replay.absorb(lesson_on(agent, starts))
-    assert replay.sampler.tree[slots] == pytest.approx((first + 1e-3) ** 0.6, abs=1e-4)
+    first, result = agent._sampler._acting_priority(starts), update_on(agent, starts)
+    agent._sampler.update(result.batch, result.priority)
+    assert replay.index.tree[slots] == pytest.approx((first + 1e-3) ** 0.6, abs=1e-4)
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
@@ -155,8 +164,8 @@ def test_priority_can_come_from_absolute_rewards():
         gamma=0.5,
         priorities=bt.Priorities(source="absolute_reward", alpha=1),
     )
-    agent._replay.sampler.refresh()
-    assert agent._replay.sampler.tree[np.array([0, 2, 4, 6])] == pytest.approx([3.001, 3.001, 2.001, 0])
+    agent.replay.index.refresh()
+    assert agent.replay.index.tree[np.array([0, 2, 4, 6])] == pytest.approx([3.001, 3.001, 2.001, 0])
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -166,7 +175,7 @@ def test_a_target_uses_only_legal_actions(fast):
     agent = bt.agents.DQN(*bt.spaces_of(Counter), model=model, gamma=0.9, n_step=1, optimization={"fast_paths": fast})
     assert agent.act([0.0], action_mask=[1, 0]) == 0
     agent.observe([1.0], 0.0, False, True, action_mask=[1, 0])
-    assert 1 - lesson_on(agent, np.array([0])).error.result() == pytest.approx(0.9)
+    assert 1 - update_on(agent, np.array([0])).td_error == pytest.approx(0.9)
 
 
 MIXED = spaces.Dict({"a": spaces.MultiDiscrete([2, 3]), "b": spaces.Box(0, 255, (2, 2), np.uint8)})
@@ -190,7 +199,7 @@ def test_the_fast_paths_learn_what_autograd_and_torchs_adam_do(env, settings):
         agent = bt.agents.DQN(*bt.spaces_of(env), **SMALL, **own)
         before = weights(agent)
         train(agent, env, 120, n_envs=8)
-        assert (agent._network.dense is not None) == fast and (weights(agent) - before).abs().max() > 0.01
+        assert (agent.network.dense is not None) == fast and (weights(agent) - before).abs().max() > 0.01
         results.append(weights(agent))
     torch.testing.assert_close(*results, atol=2e-5, rtol=0)
 
@@ -200,14 +209,6 @@ def test_a_hook_on_the_users_model_is_still_called():
     agent.model[0].register_forward_hook(lambda *_: calls.append(1))
     agent.act(np.zeros(4))
     assert calls == [1]
-
-
-def test_minibatches_that_share_a_target_pass_get_the_losses_they_would_alone():
-    agent, starts = collected(minibatch_size=5), np.arange(10)
-    together = agent._learner.batches(agent._replay.windows, starts, None, False)
-    losses = [agent._learner.backward(agent._replay.windows, batch).loss.result() for batch in together]
-    assert losses == pytest.approx([lesson_on(agent, part).loss.result() for part in np.split(starts, 2)])
-    assert targets_of(agent._replay.windows, starts, 0.9).valid.all()
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "broken"])

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,7 @@ from torch.distributions import Categorical, Normal
 
 import backtrail as bt
 from backtrail.agents import MADDPG, QMIX
-from backtrail.learners.qmix import qmix_loss
-from backtrail.learners.team_batch import team_batch
+from backtrail.learners.gradient_step import GradientStep
 from backtrail.nn.members import NeighbourAttention
 from backtrail.nn.mixers import MonotonicMixer
 from backtrail.ops.mixed_actions import gumbel_softmax, log_prob_and_entropy
@@ -25,22 +26,23 @@ def filled(cls, env, **settings):
             parameter += 0.2 * torch.randn_like(parameter)
     agent.sync_target_network = lambda: None
     train(agent, env, 120, n_envs=2)
-    agent._sampler.refresh()
-    return agent, agent._sampler._all_starts()
+    agent.replay.index.refresh()
+    return agent, agent.replay.index.all_starts()
 
 
 def batch_of(agent, starts):
-    pooled = getattr(agent, "mixer", "independent") != "independent"
-    return team_batch(agent._windows, starts, agent.gamma, [agent.model, agent.target_model], pooled)
+    return agent.learner.team_batch(agent.replay.batch(starts))
 
 
 def losses(agent, batch):
+    """The statistics of an update on this batch. It leaves its gradients, and takes no step."""
     agent.model.zero_grad()
-    if isinstance(agent, MADDPG):
-        return agent._learner.backward(batch, np.random.default_rng(0))
-    found = qmix_loss(batch, agent.model, agent.target_model, agent.settings)
-    found["loss"].backward()
-    return found
+    agent.learner.rng, any_batch = np.random.default_rng(0), agent.replay.sample(1)
+    with (
+        mock.patch.object(GradientStep, "__call__", return_value=0.0),
+        mock.patch.object(agent.learner, "team_batch", return_value=batch),
+    ):
+        return agent.learner.update(any_batch).statistics
 
 
 @given(st.integers(0, 2**31), st.integers(1, 6), st.floats(0, 50))
@@ -55,7 +57,7 @@ def test_the_mixer_never_falls_when_an_agents_value_rises(seed, agents, rise):
 @pytest.mark.parametrize("mixer", ["qmix", "vdn"])
 def test_qmix_loss_equals_one_worked_out_step_by_step(mixer):
     agent, starts = filled(QMIX, Uneven, recurrent=False, mixer=mixer, gamma=0.5)
-    store, errors = agent._store, []
+    store, errors = agent.replay.store, []
 
     def values(network, slot):
         obs = tuple(torch.from_numpy(x) for x in store.read(np.array([[slot]])))
@@ -63,7 +65,7 @@ def test_qmix_loss_equals_one_worked_out_step_by_step(mixer):
 
     for slot in starts:
         (q, state, here), (selector, next_state, there) = (values(agent.model, s) for s in (slot, slot + 2))
-        q_t, legal = values(agent.target_model, slot + 2)[0], store.columns["legal"][slot + 2]
+        q_t, legal = values(agent.target_model, slot + 2)[0], ~store.columns["illegal"][slot + 2]
         taken = [q[i, store.action[slot, i].argmax()] if here[i] else 0 for i in (0, 1)]
         best = [q_t[i, max(np.flatnonzero(legal[i]), key=selector[i].__getitem__)] if there[i] else 0 for i in (0, 1)]
         future = agent.target_model.mixer(torch.tensor(best).float(), next_state).item() if any(there) else 0
@@ -94,17 +96,17 @@ def test_no_gradient_crosses_a_truncation_boundary(cls, settings):
     agent, starts = filled(cls, Recall, sequence_length=2, burn_in=2, **settings)
     cue_weights = [p for name, p in agent.model.named_parameters() if name.endswith("first.weight")]
     for age, reached in ((0, True), (2, False)):
-        batch = batch_of(agent, starts[agent._store.age[starts] == age])
+        batch = batch_of(agent, starts[agent.replay.store.age[starts] == age])
         losses(agent, batch)
         assert [bool(p.grad[:, 0].any()) for p in cue_weights] == [reached] * len(cue_weights)
-    assert batch.states[0].any()
+    assert batch.state.any()
 
 
 @pytest.mark.parametrize(("cls", "settings"), RECURRENT)
 def test_a_replayed_state_is_the_one_that_acting_had(cls, settings):
     agent, starts = filled(cls, Recall, sequence_length=2, burn_in=1, **settings)
     first, second = (batch_of(agent, starts[:1] + shift) for shift in (0, 4))
-    torch.testing.assert_close(agent.model(*first.trained_rows())[2], second.states[0])
+    torch.testing.assert_close(agent.model(*first.trained_rows())[2], second.state)
 
 
 def test_learned_models_stand_in_for_the_chosen_keys_of_the_others_only():
@@ -114,9 +116,10 @@ def test_learned_models_stand_in_for_the_chosen_keys_of_the_others_only():
     def moves_targets(part, entries, **settings):
         agent, starts = filled(MADDPG, Lasting, **settings)
         batch = batch_of(agent, starts)
-        before = agent._learner.targets(batch, np.random.default_rng(0))
+        agent.learner.rng = np.random.default_rng(0)
+        before, agent.learner.rng = agent.learner.targets(batch), np.random.default_rng(0)
         getattr(agent.target_model, part).head.bias[..., entries] += 9
-        return (agent._learner.targets(batch, np.random.default_rng(0)) != before).any(1)[0].tolist()
+        return (agent.learner.targets(batch) != before).any(1)[0].tolist()
 
     move, speak = 0, 1  # entries of agent a's action; b has only entry 0
     assert moves_targets("actors", speak) == [True, True]
@@ -130,7 +133,9 @@ def test_each_loss_of_maddpg_trains_only_its_own_part():
     batch = batch_of(agent, starts)
     losses(agent, batch)
     q = agent.model.value(
-        agent.model.recall(*batch.trained_rows())[0], batch.global_state[:1], batch.action.expand(2, -1, -1, -1, -1)
+        agent.model.critic_features(*batch.trained_rows())[0],
+        batch.global_state[:1],
+        batch.action.expand(2, -1, -1, -1, -1),
     )
     critics = list(agent.model.critics.parameters())
     expected = torch.autograd.grad((q - batch.returns).square().mean() / 2, critics)

@@ -40,7 +40,7 @@ def test_rescaling_has_the_papers_values_and_an_exact_inverse():
 
 def test_a_rescaled_target_adds_in_reward_units():
     # h(3) = 1.003, so the target is h(6.5 + 0.5 × 3) = h(8) = 2.008.
-    assert td.td_target(torch.tensor(6.5), torch.tensor(0.5), torch.tensor(1.003), True) == pytest.approx(2.008)
+    assert td.rescale(td.td_target(6.5, 0.5, td.unrescale(torch.tensor(1.003)))) == pytest.approx(2.008)
 
 
 def test_double_q_picks_with_one_network_among_legal_actions_and_values_with_the_other():

@@ -16,7 +16,7 @@ def filled(rng, steps, draw, key_size=None):
     keys = Keys(6, key_size)
     memory = Memory(Store(300, 3, [], {**keys.columns(), "illegal": ((2,), bool)}), keys)
     for _ in range(steps):
-        memory.store.arrive(())
+        memory.store.begin_step(())
         memory.write(memory.store.newest_slots, draw(3))
         memory.store.add(np.zeros(3, int), np.zeros(3), np.zeros(3, bool), rng.random(3) < 0.2, ())
     return memory
@@ -26,7 +26,7 @@ def filled(rng, steps, draw, key_size=None):
 def test_search_finds_the_nearest_rows_that_have_an_action(seed, steps, key_size):
     rng = np.random.default_rng(seed)
     memory = filled(rng, steps, lambda n: rng.normal(size=(n, 6)).astype(np.float32), key_size)
-    queries, slots = memory.keys(rng.normal(size=(4, 6)).astype(np.float32)), np.flatnonzero(memory.store.acted)
+    queries, slots = memory.keys(rng.normal(size=(4, 6)).astype(np.float32)), np.flatnonzero(memory.store.has_action)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory_module, "CHUNK", 128)
         ids, found = memory.nearest(queries, 5)
@@ -37,7 +37,7 @@ def test_search_finds_the_nearest_rows_that_have_an_action(seed, steps, key_size
 
 def test_of_equally_near_rows_the_newest_are_followed():
     memory = filled(np.random.default_rng(0), 250, lambda n: np.ones((n, 6), np.float32))
-    newest = np.sort(memory.store.ids_of(np.flatnonzero(memory.store.acted)))[::-1][:5]
+    newest = np.sort(memory.store.ids_of(np.flatnonzero(memory.store.has_action)))[::-1][:5]
     assert memory.nearest(torch.ones(1, 6), 5)[0][0].tolist() == newest.tolist()
 
 

@@ -1,5 +1,7 @@
 """The store, its windows and its samplers, against lists of plain steps."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backtrail.base.errors import NonFiniteError
-from backtrail.learners.q import targets_of
+from backtrail.replay.batch import Batch, Horizon
 from backtrail.replay.samplers import PrioritizedSampler, UniformSampler
 from backtrail.replay.store import Store
 from backtrail.replay.sum_tree import SumTree
 from backtrail.replay.windows import Windows
 
 SHAPE = (3, 2, 2)
+
+
+def targets_of(windows, starts, gamma):
+    batch = Batch(windows, starts, None, Horizon(gamma, windows.reach), False, torch.device("cpu"), 0)
+    returns, discount, index = batch.n_step_returns()
+    found = dict(returns=returns.numpy(), discount=discount.numpy(), bootstrap_slots=batch.slots(index))
+    return SimpleNamespace(slots=batch.steps.slots, action=batch.steps.action, **found)
 
 
 def next_obs(rng, style, obs):
@@ -36,7 +45,7 @@ def play(store, rng, steps, style="zeros", p_end=0.15, after_act=lambda: None):
             if obs[lane] is None:
                 obs[lane] = next_obs(rng, style, None)
                 rows[lane].append([obs[lane], None, None, None, 0])
-        store.arrive((np.stack(obs),))
+        store.begin_step((np.stack(obs),))
         after_act()
         action, reward = rng.integers(5, size=lanes), rng.integers(9, size=lanes).astype(np.float32)
         ended = rng.random(lanes) < p_end
@@ -66,7 +75,7 @@ def test_every_transition_is_what_a_list_would_give(seed, style, lanes, rows_eac
     starts = windows.between(windows.floor(), windows.frontier())
     starts = starts[windows.is_start(starts % store.size)]
     targets = targets_of(windows, starts, 0.5)
-    first, last = (np.asarray(store.read(slots[0])[0]) for slots in (targets.slots, targets.landing_slots))
+    first, last = (np.asarray(store.read(slots[0])[0]) for slots in (targets.slots, targets.bootstrap_slots))
     for i, start in enumerate(starts):
         ahead = rows[start % lanes][start // lanes :]
         k = next(k for k in range(n + 1) if k == n or ahead[k][1] is None)
@@ -74,7 +83,9 @@ def test_every_transition_is_what_a_list_would_give(seed, style, lanes, rows_eac
         assert targets.action[0, i] == ahead[0][1]
         assert targets.returns[0, i] == sum(0.5**j * ahead[j][2] for j in range(k))
         assert targets.discount[0, i] == (0 if ahead[k - 1][3] else 0.5**k)
-        assert k == n or len(ahead) > k + 1 or not store.open[start % lanes], "cut short by the write position"
+        assert k == n or len(ahead) > k + 1 or not store.awaiting_action[start % lanes], (
+            "cut short by the write position"
+        )
 
 
 @given(st.integers(0, 10**6), st.integers(1, 5), st.integers(0, 6), st.sampled_from([0, 0.1, 0.6]), st.booleans())
@@ -94,17 +105,17 @@ def test_recurrent_windows_cover_every_step_and_start_from_the_state_of_their_ti
     age = store.age[starts % store.size]
     assert (lengths == np.minimum(age, burn)).all()
     assert (states[:, 0] == np.where(age > burn, starts - 2 * burn, 0)).all()
-    assert (starts - 2 * lengths >= store.floor()[starts % 2]).all()
-    steps = store.follow(starts, 5)
+    assert (starts - 2 * lengths >= store.oldest_id()[starts % 2]).all()
+    steps = store.read_trajectory(starts, 5)
     settled = windows.between(windows.floor() + 2 * period, windows.frontier()) % store.size
-    assert set(settled[store.acted[settled]]) <= set(steps.slots[:-1][steps.valid])
+    assert set(settled[store.has_action[settled]]) <= set(steps.slots[:-1][steps.valid])
 
 
 def feed(store, rewards, ended=()):
     """Each lane's observation is its step count. `rewards` is [steps][lanes]."""
     for t, reward in enumerate(rewards):
         obs, flags = np.full((store.lanes, 1), t, np.float32), np.zeros(store.lanes, bool)
-        store.arrive((obs,))
+        store.begin_step((obs,))
         store.add(np.zeros(store.lanes, int), np.float32(reward), flags, flags | (t in ended), (obs + 1,))
 
 
@@ -128,7 +139,7 @@ def test_n_step_returns_stop_at_a_truncation_and_bootstrap_there():
 def test_samples_are_consecutive_steps_after_the_ring_wraps():
     feed(store := Store(8, 1, [((1,), np.float32)]), [[t] for t in range(21)])
     targets = sampled(store, 3, 1.0)
-    first, last = (store.read(slots[0])[0][:, 0] for slots in (targets.slots, targets.landing_slots))
+    first, last = (store.read(slots[0])[0][:, 0] for slots in (targets.slots, targets.bootstrap_slots))
     assert (
         set(first) == {14, 15, 16, 17, 18} and (last == first + 3).all() and (targets.returns[0] == 3 * first + 3).all()
     )
@@ -137,7 +148,7 @@ def test_samples_are_consecutive_steps_after_the_ring_wraps():
 def test_uniform_sampling_is_uniform_when_lanes_have_drifted_apart():
     store = Store(40, 2, [((1,), np.float32)])
     for _ in range(100):
-        store.arrive((np.zeros((2, 1), np.float32),))
+        store.begin_step((np.zeros((2, 1), np.float32),))
         store.add(np.zeros(2, int), np.zeros(2), np.zeros(2, bool), np.array([True, False]), (np.zeros((2, 1)),))
     sampler = UniformSampler(Windows(store, 1), np.random.default_rng(0))
     sampler.refresh()
@@ -176,8 +187,8 @@ def prioritized(alpha=1.0):
 def test_sampling_is_proportional(alpha, priorities, shares):
     sampler = prioritized(alpha)
     sampler.update(np.arange(4), np.float32(priorities))
-    starts, mass = sampler.sample(1000)
-    assert np.bincount(starts) / 1000 == pytest.approx(shares, abs=0.01) and (mass > 0).all()
+    starts, priority = sampler.sample(1000)
+    assert np.bincount(starts) / 1000 == pytest.approx(shares, abs=0.01) and (priority > 0).all()
 
 
 @pytest.mark.parametrize("bad", [np.nan, -1, np.inf])

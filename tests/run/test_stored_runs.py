@@ -132,7 +132,6 @@ def test_a_retuned_preset_does_not_leak_into_an_old_run(tmp_path):
         assert ended["explorer"] == began["explorer"]
 
 
-@pytest.mark.xfail(raises=bt.BacktrailError, reason="a group that is given is compared whole, not leaf by leaf")
 def test_giving_one_setting_of_a_group_lets_no_retuned_one_in_beside_it(tmp_path):
     run = StoredRun("dqn-other-preset", tmp_path)
     run.require_as_the_release_resumed_it(run.resume(run.new_agent(optimization={"max_grad_norm": 10})))

@@ -29,15 +29,13 @@ def one_update(name, lanes, group=None):
     else:
         agent = bt.agents.REINFORCE(*CARTPOLE, episodes_per_update=4, baseline=name, **SGD)
     if group is not None:
-        agent._join(group)
+        agent.prepare(len(lanes), group)
     for t in range(3):
         agent.batch_act(obs[t])
         agent._actor.action = action[t]
         agent.batch_observe(obs[t + 1], reward[t], [t == 2] * len(lanes), [False] * len(lanes))
     if name == "dqn":
-        replay = agent._replay
-        (batch,) = agent._learner.batches(replay.windows, np.arange(3 * len(lanes)), None, False)
-        agent._stepper.step(0, agent._learner.backward(replay.windows, batch).gradient_norm)
+        agent.learner.update(agent.replay.batch(np.arange(3 * len(lanes))))
     return weights(agent)
 
 
@@ -59,7 +57,7 @@ def main(out):
         )
         train(agent, "CartPole-v1", 800, outdir=out / name, hooks=[die_once], **settings)
         found[name], found[f"{name}-from"] = weights(agent), steps[0]
-        found["replay"] = torch.from_numpy(agent._replay.store.read(np.arange(4))[0])
+        found["replay"] = torch.from_numpy(agent.replay.store.read(np.arange(4))[0])
     for name in ("dqn", "mean", "learned"):
         found[name] = one_update(name, [2 * group.rank, 2 * group.rank + 1], group)
     agent = bt.agents.REINFORCE(*CARTPOLE)

@@ -1,0 +1,106 @@
+"""Parts as text, for flags and for config.json: `Quantile(32)`, or the user's own `module:Name(args)`."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import numpy as np
+
+from backtrail.base.errors import UsageError, did_you_mean
+
+BuiltIn = Mapping[str, type]
+OWN = "own"  # starts the description of a part that no text can bring back
+
+
+class MissingPart:
+    """Stands for a part of the user's own that a saved agent had, and that was not passed again."""
+
+    def __init__(self, argument: str, description: str) -> None:
+        self.argument, self.description = argument, description
+
+    def __call__(self, *arguments: object) -> NoReturn:
+        raise missing_parts_error([self])
+
+    def __repr__(self) -> str:
+        return self.description
+
+
+def missing_parts_error(parts: list[MissingPart]) -> UsageError:
+    names = " and ".join(f"{part.argument} ({part.description.removeprefix(OWN).strip() or OWN})" for part in parts)
+    return UsageError(
+        f"This agent was trained with your own {names}, which a saved file cannot bring back. Pass "
+        f"{'them' if len(parts) > 1 else 'it'} again: bt.load(path, {parts[0].argument}=...), or as the same flag."
+    )
+
+
+def is_own(text: str) -> bool:
+    """Whether saved text stands for the user's code, which must never be imported on a file's word."""
+    return text.split(" ")[0] == OWN or ":" in text.partition("(")[0]
+
+
+def describe(part: object, built_in: BuiltIn) -> str:
+    """The call that makes a built-in part again. The user's own gets `own`, its name and its repr."""
+    if isinstance(part, MissingPart):
+        return part.description
+    name = getattr(part, "__name__", type(part).__name__)
+    if built_in.get(name) is type(part) and dataclasses.is_dataclass(part):
+        values = {field.name: np.asarray(getattr(part, field.name)).tolist() for field in dataclasses.fields(part)}
+        return _call(name, values)
+    if inspect.isroutine(part):
+        return f"{OWN} {name}"
+    if type(part).__repr__.__qualname__ in ("object.__repr__", "Module.__repr__"):  # neither shows the arguments
+        values = {key: getattr(part, key) for key in inspect.signature(type(part)).parameters if hasattr(part, key)}
+        return f"{OWN} {_call(name, {k: v for k, v in values.items() if isinstance(v, int | float | str)})}"
+    shown = re.sub(r" at 0x\w+", "", " ".join(repr(part).split()))
+    return f"{OWN} {shown if name in shown else f'{name}: {shown}'}"
+
+
+def parse(text: str, built_in: BuiltIn, kind: str) -> object:
+    """The part that `text` describes. Its arguments are literals: only the module that it names is run."""
+    name, bracket, rest = (piece.strip() for piece in text.partition("("))
+    if ":" in name:
+        make = _imported(name)
+        if not bracket and not isinstance(make, type):
+            return make
+    elif name in built_in:
+        make = built_in[name]
+    else:
+        hint = did_you_mean(name, built_in) or (f" Choose from {', '.join(built_in)}." if built_in else "")
+        raise UsageError(f"There is no {kind} called {name!r}.{hint} Name your own as module:Name(args).")
+    try:
+        call = ast.parse(f"make({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call, ast.Call):
+            raise SyntaxError(text)
+        keywords = {str(item.arg): ast.literal_eval(item.value) for item in call.keywords}
+        bound = inspect.signature(make).bind(*map(ast.literal_eval, call.args), **keywords)
+    except (SyntaxError, ValueError, TypeError) as error:
+        arguments = ", ".join(inspect.signature(make).parameters)
+        raise UsageError(f"Cannot read the {kind} {text!r}. Write it as {name}({arguments}), with numbers.") from error
+    return make(*bound.args, **bound.kwargs)
+
+
+def _call(name: str, values: Mapping[str, object]) -> str:
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in values.items())})"
+
+
+def _imported(path: str) -> Callable[..., object]:
+    module_name, _, name = path.partition(":")
+    if os.getcwd() not in sys.path:  # as `python -m` would have it
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"Cannot import {module_name!r} for {path!r}: {error}. Run from the folder that holds it."
+        ) from error
+    if not callable(getattr(module, name, None)):
+        raise UsageError(
+            f"The module {module_name} has no class or function {name!r}.{did_you_mean(name, dir(module))}"
+        )
+    return getattr(module, name)

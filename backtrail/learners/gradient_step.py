@@ -1,0 +1,139 @@
+"""From gradients to a step: averaging over ranks, clipping, the learning rate and the optimiser."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from backtrail.base.errors import UsageError
+from backtrail.base.group import Group
+from backtrail.base.state import Stateful
+from backtrail.kernels.adam import step_adam
+from backtrail.learners.optimizers import OwnOptimizer, builtin_optimizer, own_optimizer, parameter_groups
+from backtrail.schedules import Clock
+from backtrail.settings.common import AgentSettings
+
+OwnScheduler = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler] | None
+
+
+class GradientStep(Stateful):
+    """`extra` are weights beside the model's. `optimizer` and `lr_scheduler` are instances, or make them."""
+
+    state_fields = ("optimizer", "scheduler", "count")
+
+    def __init__(
+        self,
+        model: nn.Module,
+        extra: Iterable[nn.Parameter],
+        settings: AgentSettings,
+        clock: Clock,
+        optimizer: OwnOptimizer = None,
+        lr_scheduler: OwnScheduler = None,
+    ) -> None:
+        self.lr, self.settings, self.clock = settings.lr, settings.optimization, clock
+        self.group, self.count = Group(), 0
+        self.parameters = list(dict.fromkeys([*model.parameters(), *extra]))
+        if not any(p.requires_grad for p in self.parameters):
+            raise UsageError("The model has no parameters to train. Give a torch.nn.Module with weights.")
+        is_ours = optimizer is None and lr_scheduler is None
+        if callable(self.lr) and not is_ours:
+            raise UsageError("A schedule for lr cannot drive your own optimizer or lr_scheduler. Give lr a number.")
+        extra = self.parameters[len(list(model.parameters())) :]
+        groups = parameter_groups(model, extra)
+        self._own_lrs = [group.get("lr") for group in groups]
+        self._lr_ratios = [group.pop("lr_ratio", None) for group in groups]
+        lr = self.lr if isinstance(self.lr, float) else 0.0  # a schedule sets it before each step
+        for group, ratio in zip(groups, self._lr_ratios):
+            group |= {} if ratio is None else {"lr": lr * ratio}
+        if optimizer is None:
+            self.optimizer = builtin_optimizer(groups, lr, self.settings)
+        else:
+            self.optimizer = own_optimizer(optimizer, model, groups, extra)
+        self.scheduler = lr_scheduler(self.optimizer) if callable(lr_scheduler) else lr_scheduler
+        if self.scheduler is not None and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
+            raise UsageError("lr_scheduler must drive the agent's optimiser. Give a function: optimizer -> scheduler.")
+        self._sets_lr = is_ours and (callable(self.lr) or self.settings.final_lr_ratio != 1)
+        self._is_plain_adam = (
+            optimizer is None and self.settings.fast_paths and type(self.optimizer) is torch.optim.Adam
+        )
+
+    def __call__(self, t: int, norm: float | None = None) -> float | Tensor:
+        """Apply the gradients that backward passes have left, clear them, and return their norm before clipping.
+
+        `norm` is theirs, if it is known. On a CPU, gradients that are not finite are dropped.
+        """
+        settings = self.settings
+        if self.group.size > 1:
+            for p in (p for p in self.parameters if p.requires_grad and p.grad is None):
+                p.grad = torch.zeros_like(p)  # another rank's batch may have reached it
+            self.group.average(self._gradients())
+        total = self._norm() if norm is None or self.group.size > 1 else norm
+        if isinstance(total, float) and not math.isfinite(total):
+            self.clear()
+            return total
+        left = total
+        if settings.max_grad_value is not None:
+            nn.utils.clip_grad_value_(self.parameters, settings.max_grad_value)
+            left = self._norm()
+        # On a GPU, scaling by 1 costs less than asking.
+        if settings.max_grad_norm is not None and (isinstance(left, Tensor) or left > settings.max_grad_norm):
+            nn.utils.clip_grads_with_norm_(self.parameters, settings.max_grad_norm, torch.as_tensor(left))
+        if self._sets_lr:
+            self._set_lr(t)
+        if not (self._is_plain_adam and step_adam(self.optimizer)):
+            self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        self.clear()
+        self.count += 1
+        return total
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def load_optimizer(self, saved: dict[str, Any], keep_settings: bool) -> None:
+        """Take an optimiser's state, if it came from the same kind of optimiser.
+
+        With `keep_settings`, the learning rate and the like stay as this agent was given them.
+        """
+        ours, theirs = self.optimizer.state_dict()["param_groups"], saved["param_groups"]
+        if list(map(_kind, ours)) != list(map(_kind, theirs)):
+            warnings.warn("The saved optimiser is of another kind, so this agent's starts afresh.", stacklevel=2)
+            return
+        groups = [a if keep_settings else {**b, "fused": a.get("fused")} for a, b in zip(ours, theirs)]
+        self.optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+        for parameter, state in self.optimizer.state.items():  # fused kernels need the parameter's memory layout
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    like = parameter if value.shape == parameter.shape and value.ndim else value
+                    state[name] = torch.empty_like(like).copy_(value)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["optimizer"] is not None:
+            self.load_optimizer(state["optimizer"], keep_settings=False)
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        self.count = state["count"]
+        self.clear()
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.parameters if p.grad is not None]
+
+    def _norm(self) -> float | Tensor:
+        norm = nn.utils.get_total_norm(self._gradients())
+        return float(norm) if norm.is_cpu else norm
+
+    def _set_lr(self, t: int) -> None:
+        lr = self.clock.value(self.lr, t)
+        decay = 1 + (self.settings.final_lr_ratio - 1) * min(t / self.settings.lr_decay_steps, 1)
+        for group, own, ratio in zip(self.optimizer.param_groups, self._own_lrs, self._lr_ratios):
+            group["lr"] = (own if own is not None else lr if ratio is None else lr * ratio) * decay
+
+
+def _kind(group: dict[str, Any]) -> tuple[int, bool, bool]:
+    return len(group["params"]), "betas" in group, "alpha" in group

@@ -1,0 +1,123 @@
+"""What the learners of QMIX and MADDPG share: a batch with an axis for the agents, and the update."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backtrail.compat.pettingzoo import ACTING, GONE
+from backtrail.learners.base import Auxiliary, Learner, UpdateResult
+from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.unroll import burn_in, cut, inputs_at
+from backtrail.nn.cores import Previous
+from backtrail.nn.device import upload
+from backtrail.nn.members import Members
+from backtrail.nn.network import Network, Obs
+from backtrail.ops.returns import n_step_returns
+from backtrail.ops.td import td_loss, td_target
+from backtrail.replay.batch import Batch
+from backtrail.settings.teams import TeamSettings
+
+
+class TeamBatch(NamedTuple):
+    """T trained steps, and the R ≥ T rows that they need. M is 1 where one value serves the team, and otherwise N."""
+
+    obs: Obs  # features [R, B, N, D] and status [R, B, N]
+    previous: Previous | None
+    global_state: Tensor  # [R, B, S]
+    legal: Tensor  # [R, B, N, K]
+    action: Tensor  # [T, B, N, K]
+    valid: Tensor  # [T, B, M], and so are the next three
+    returns: Tensor
+    discount: Tensor
+    bootstrap_index: Tensor
+    state: Tensor  # of the online network before the first row; it carries no gradient
+    target_state: Tensor
+
+    def trained_rows(self) -> tuple[Obs, Tensor, Previous | None]:
+        """The online network's arguments."""
+        return cut(self.obs, self.state, self.previous, slice(len(self.valid)))
+
+    def targets(self, values: Tensor) -> Tensor:
+        """From the values [R, B, M] of all rows."""
+        return td_target(self.returns, self.discount, values.gather(0, self.bootstrap_index))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the valid steps. Padding counts for nothing, whatever it holds."""
+        return values.masked_fill(~self.valid, 0).sum() / self.valid.sum()
+
+
+class TeamLosses(NamedTuple):
+    q_taken: Tensor  # [T, B, M], and so are the targets
+    targets: Tensor
+    others: dict[str, Tensor]  # losses beside the TD loss, by name
+
+
+class TeamLearner(Learner):
+    td_loss_name: str
+    pooled: bool  # whether the team has one return. Otherwise each agent's own ends when it leaves.
+    shared_reward = False
+
+    def __init__(
+        self, network: Network, gradient_step: GradientStep, auxiliary: Mapping[str, Auxiliary], settings: TeamSettings
+    ) -> None:
+        super().__init__(network, gradient_step, auxiliary)
+        self.huber = settings.loss == "huber"
+
+    def update(self, batch: Batch) -> UpdateResult:
+        team = self.team_batch(batch)
+        q_taken, targets, losses = self.losses(team)
+        td_losses = td_loss(q_taken, targets, self.huber)
+        weighted = td_losses if batch.weights is None else td_losses * upload(batch.weights, batch.device)[:, None]
+        losses |= {self.td_loss_name: team.mean(weighted), **self._auxiliary_losses(batch, team)}
+        loss = torch.stack(list(losses.values())).sum()
+        grad_norm = self._step(loss, batch.t)
+        td_error = (q_taken.detach() - targets).masked_fill(~team.valid, 0)
+        statistics = {
+            **{name: value.detach() for name, value in losses.items()},
+            "td_error_abs": team.mean(td_error.abs()),
+            "q_taken_mean": team.mean(q_taken.detach()),
+            "target_mean": team.mean(targets),
+            **self._dormant_share(lambda: self._hidden(team)),
+        }
+        return UpdateResult(
+            batch.t, batch, loss.detach(), grad_norm, statistics, td_error.mean(-1), td_error.abs().mean(-1)
+        )
+
+    def losses(self, team: TeamBatch) -> TeamLosses:
+        raise NotImplementedError
+
+    def team_batch(self, batch: Batch) -> TeamBatch:
+        store, steps, length, device = batch.store, batch.steps, batch.length, batch.device
+        count = length + batch.n_step - 1
+        reward, terminal, valid = steps.reward[:count], steps.terminal[:count, :, None], steps.valid[:count, :, None]
+        if self.pooled or self.shared_reward:
+            reward = reward.sum(-1, keepdims=True)
+        if not self.pooled:
+            _, status = store.read(steps.slots[: count + 1])
+            terminal, valid = terminal | (status[1:] == GONE), valid & (status[:-1] == ACTING)
+        reward, terminal, counted = (
+            np.broadcast_to(x, valid.shape).reshape(count, -1) for x in (reward, terminal, valid)
+        )
+        found = n_step_returns(reward, terminal, counted, batch.gamma, batch.n_step)
+        returns, discount, k = (x.reshape(length, *valid.shape[1:]) for x in found)
+        bootstrap_index = k + np.arange(length)[:, None, None]
+        slots = steps.slots[: bootstrap_index.max() + 1]
+        arrays = store.columns["state"][slots], ~store.columns["illegal"][slots], steps.action[:length], valid[:length]
+        states = [torch.zeros(len(batch.starts), 0, device=device)] * 2
+        if self.network.state_size:
+            states = burn_in(batch.windows, batch.starts, [self.network, self.target_network], device)
+        self.network.set_training(True)
+        tensors = (upload(x, device) for x in (*arrays, returns, discount, bootstrap_index))
+        return TeamBatch._make((*inputs_at(store, slots, self.network, device), *tensors, *states))
+
+    @torch.no_grad()
+    def _hidden(self, team: TeamBatch) -> Tensor:
+        """The last hidden layers of the members that act, side by side."""
+        acting = next(module for module in self.network.modules() if isinstance(module, Members))
+        seen: list[Tensor] = []
+        with acting.head.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            self.network(*team.trained_rows())
+        return seen[0].movedim(0, -2).flatten(-2).float()

@@ -1,0 +1,74 @@
+"""Layers that draw random numbers, and the switch that they share."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from backtrail.nn.device import upload
+
+
+class Noise:
+    """One network's source of randomness. It is off unless the actor or the learner lends it a stream."""
+
+    def __init__(self) -> None:
+        self.rng: np.random.Generator | None = None
+        self.learning = False
+
+    @contextlib.contextmanager
+    def drawn_from(self, rng: np.random.Generator | None, learning: bool = False) -> Iterator[None]:
+        before, self.rng, self.learning = (self.rng, self.learning), rng, learning
+        try:
+            yield
+        finally:
+            self.rng, self.learning = before
+
+    def fractions(self, like: Tensor, count: int) -> Tensor:
+        """[..., count] quantile fractions τ for inputs [..., E], one in each equal part of [0, 1].
+
+        They are uniform in their parts while learning, and otherwise the middles.
+        """
+        shape = (*like.shape[:-1], count)
+        within = upload(self.rng.random(shape, np.float32), like.device) if self.rng and self.learning else 0.5
+        return ((torch.arange(count, device=like.device) + within) / count).expand(shape)
+
+
+class NoisyLinear(nn.Linear):
+    """A linear layer with factorised Gaussian noise on its weights (Fortunato et al. 2018), drawn at each call."""
+
+    def __init__(self, plain: nn.Linear, sigma: float, noise: Noise) -> None:
+        """It takes over the weights of `plain` as its means."""
+        super().__init__(plain.in_features, plain.out_features)
+        self.weight, self.bias, self.noise = plain.weight, plain.bias, noise
+        self.sigma = sigma / math.sqrt(self.in_features)
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, self.sigma))
+        self.bias_sigma = nn.Parameter(torch.full((self.out_features,), self.sigma))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for name, parameter in self.named_parameters():
+            if name.endswith("sigma"):
+                nn.init.constant_(parameter, self.sigma)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, rng = super().forward(x), self.noise.rng
+        if rng is None:
+            return mean
+        draws = rng.standard_normal(self.in_features + self.out_features, np.float32)
+        noise_in, noise_out = upload(np.copysign(np.sqrt(np.abs(draws)), draws), x.device).split(
+            self.weight.shape[::-1]
+        )
+        # Two products with the batch cost less than forming the noisy matrix and its gradient.
+        return mean + nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma) * noise_out
+
+
+def made_noisy(module: nn.Module, sigma: float, noise: Noise) -> nn.Module:
+    """The module, with each of its linear layers noisy."""
+    if isinstance(module, nn.Linear):
+        return NoisyLinear(module, sigma, noise)
+    for name, child in module.named_children():
+        setattr(module, name, made_noisy(child, sigma, noise))
+    return module

@@ -1,0 +1,62 @@
+"""Seeding PyTorch's random draws."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from backtrail.base.checks import require_fit
+
+_DRAWS = {"uniform_", "normal_", "kaiming_uniform_", "bernoulli_", "rand", "randn", "randint", "randperm"}
+_BYTES_A_WEIGHT = 20  # itself, its gradient, Adam's two moments and the target network's copy
+
+
+class SeededWeights(TorchFunctionMode):
+    """Modules made inside draw their weights from a stream of their own, whatever other threads do.
+
+    A network too large to train is refused before it fills the memory.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator, self._weights = torch.Generator().manual_seed(seed), 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and args:
+            self._weights += math.prod(args if isinstance(args[0], int) else args[0])
+            require_fit(
+                self._weights * _BYTES_A_WEIGHT, "Training this network", "Lower hidden_size, or the head's size."
+            )
+        elif getattr(func, "__name__", "") in _DRAWS and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
+def _cuda_devices() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+
+@contextlib.contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """Seed PyTorch's global streams, which dropout and the like draw from, and put them back afterwards."""
+    with torch.random.fork_rng(devices=_cuda_devices()):
+        torch.default_generator.manual_seed(seed)
+        if _cuda_devices():
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def torch_streams() -> dict[str, torch.Tensor]:
+    """The state of those streams, for a checkpoint."""
+    cuda = {"cuda_rng": torch.cuda.get_rng_state()} if _cuda_devices() else {}
+    return {"torch_rng": torch.get_rng_state(), **cuda}
+
+
+def restore_torch_streams(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch_rng"])
+    if "cuda_rng" in state and _cuda_devices():
+        torch.cuda.set_rng_state(state["cuda_rng"])

@@ -1,0 +1,43 @@
+"""The built-in augmentations. Each takes pixels [N, C, H, W], and `draws` uniform numbers for each of the N."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from backtrail.base.checks import require_number
+
+
+@dataclass
+class RandomShift:
+    """DrQ's (Kostrikov et al. 2021): moves each image by up to `pixels` of its stored size, repeating the edge."""
+
+    pixels: int = 2
+    draws = 2
+
+    def __post_init__(self) -> None:
+        require_number(self, "pixels", whole=True)
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        count, channels, height, width = images.shape
+        down, right = ((uniform * (2 * self.pixels + 1)).long() - self.pixels).unbind(1)
+        first, y, x = (torch.arange(size, device=images.device) for size in (count, height, width))
+        rows = first[:, None] * height + (y + down[:, None]).clamp_(0, height - 1)
+        index = rows[:, :, None] * width + (x + right[:, None]).clamp_(0, width - 1)[:, None]
+        moved = images.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
+        return moved.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+@dataclass
+class Intensity:
+    """DrQ's: multiplies each image by `1 + scale · clip(N(0, 1), −2, 2)`."""
+
+    scale: float = 0.05
+    draws = 1
+
+    def __post_init__(self) -> None:
+        require_number(self, "scale")
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        gain = 1 + self.scale * torch.special.ndtri(uniform).clamp(-2, 2)
+        return images * gain.to(images.dtype)[..., None, None]

@@ -1,0 +1,216 @@
+"""The built-in heads."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backtrail.base.checks import require_number
+from backtrail.base.errors import UsageError
+from backtrail.base.group import Group
+from backtrail.learners.head import Distribution, Head
+from backtrail.nn.custom import require_shape
+from backtrail.nn.heads import AtomsHead, CategoricalHead, DuelingHead, ImplicitQuantileHead, LinearHead, with_last_row
+from backtrail.nn.noise import Noise
+from backtrail.ops.distributional import categorical_projection, quantile_huber_loss
+from backtrail.ops.td import select, td_loss
+
+# How much the ends of the support may take off a target's mean, in gaps between atoms, before it is widened, and
+# before a support that cannot be is warned of.
+WIDEN_AT, WARN_AT = 0.1, 0.25
+_ONLY_A_TORSO = "If this is only a torso, pass model=bt.nn.Torso(module)."
+
+
+@dataclass
+class Scalar(Head):
+    """One expected value for each action, learned by the agent's `loss`."""
+
+    is_scalar = True
+
+    def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
+        return (DuelingHead if dueling else LinearHead)(size, n_actions)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return Distribution(output[..., None])
+
+    def loss(self, output: Tensor, action: Tensor, target: Distribution) -> tuple[Tensor, Tensor]:
+        q, mean = select(output, action), target.mean()
+        return td_loss(q, mean, self.context.settings.loss == "huber"), abs(q - mean)
+
+    def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
+        _require_pfrl_kind(returned, None)
+        output = getattr(returned, "q_values", returned)
+        rows = output.shape[0] if isinstance(output, Tensor) and output.ndim else "rows"
+        require_shape("output", output, (rows, n_actions), f"The last size is the number of actions. {_ONLY_A_TORSO}")
+        return output
+
+
+@dataclass
+class Categorical(Head):
+    """C51 (Bellemare et al. 2017): probabilities on `n_atoms` evenly spaced returns from `v_min` to `v_max`.
+
+    Without those bounds, the support starts at ±1 and widens whenever a target leaves it. With them, a warning says
+    if targets are clipped. `priority` is "cross_entropy", as in PFRL, or "kl", as in the Rainbow paper.
+    """
+
+    n_atoms: int = 51
+    v_min: float | None = None
+    v_max: float | None = None
+    priority: str = "cross_entropy"
+
+    def __post_init__(self) -> None:
+        require_number(self, "n_atoms", 2, whole=True)
+        if (self.v_min, self.v_max) != (None, None):
+            require_number(self, "v_min", -math.inf)
+            require_number(self, "v_max", self.v_min or 0, above=True)
+        if self.priority not in ("cross_entropy", "kl"):
+            raise UsageError(f"Categorical's priority must be 'cross_entropy' or 'kl', not {self.priority!r}.")
+        self._has_warned = False
+
+    def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
+        bounds = (-1.0, 1.0) if self.v_min is None or self.v_max is None else (self.v_min, self.v_max)
+        return CategoricalHead(size, n_actions, self.n_atoms, dueling, bounds)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        logits, support = output.split([output.shape[-2] - 1, 1], -2)
+        return Distribution(support.expand_as(logits), logits.softmax(-1))
+
+    def loss(self, output: Tensor, action: Tensor, target: Distribution) -> tuple[Tensor, Tensor]:
+        projected = categorical_projection(target.atoms, _probs(target), _support(output))
+        loss = -torch.linalg.vecdot(projected, select(output, action).log_softmax(-1))
+        if self.priority == "kl":
+            return loss, (loss.detach() + torch.xlogy(projected, projected).sum(-1)).clamp(min=0)
+        return loss, loss
+
+    def adapt(self, layer: nn.Module | None, output: Tensor, target: Distribution, group: Group) -> None:
+        low, high = _support(output)[[0, -1]]
+        beyond = torch.stack([low - target.atoms, target.atoms - high]).relu_().mul_(_probs(target)).sum(-1)
+        below, above = map(max, zip(*group.gather(beyond.flatten(1).amax(1).tolist())))
+        width = float(high - low)
+        gap = width / (output.shape[-1] - 1)
+        if isinstance(layer, CategoricalHead) and self.v_min is None:
+            for end, (excess, outwards) in enumerate(((below, -1), (above, 1))):
+                if WIDEN_AT * gap < excess < math.inf:
+                    layer.bounds[end] += outwards * max(excess, 0.05 * width)
+        elif max(below, above) > WARN_AT * gap and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Returns reach past the categorical head's support of {low:g} to {high:g}, and are clipped to it. "
+                "Widen v_min and v_max, or leave both out so that the support follows the returns.",
+                stacklevel=2,
+            )
+
+    def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
+        _require_pfrl_kind(returned, "CategoricalDQN")
+        if hasattr(returned, "q_dist"):
+            logits, support = returned.q_dist.clamp(min=1e-30).log(), returned.z_values.to(returned.q_dist.device)
+            require_shape("output", logits, ("rows", n_actions, "atoms"), "It must have a row for each action.")
+            return with_last_row(logits, support)
+        if self.v_min is None or self.v_max is None:
+            raise UsageError(
+                "Your whole network has no place to keep a support that widens. Give Categorical a v_min and a v_max, "
+                "or pass model=bt.nn.Torso(module)."
+            )
+        logits = _by_action(returned, n_actions, self.n_atoms)
+        return with_last_row(logits, torch.linspace(self.v_min, self.v_max, self.n_atoms, device=logits.device))
+
+
+@dataclass
+class Quantile(Head):
+    """QR-DQN (Dabney et al. 2018): `n_quantiles` fixed quantiles, learned by the quantile Huber loss with `kappa`."""
+
+    n_quantiles: int = 32
+    kappa: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_number(self, "n_quantiles", 1, whole=True)
+        require_number(self, "kappa")
+
+    def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
+        return AtomsHead(size, n_actions, self.n_quantiles, dueling)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return Distribution(output)
+
+    def loss(self, output: Tensor, action: Tensor, target: Distribution) -> tuple[Tensor, Tensor]:
+        loss = quantile_huber_loss(select(output, action), self._fractions(output), *target, self.kappa)
+        return loss, loss / output.shape[-1]
+
+    def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
+        _require_pfrl_kind(returned, "QRDQN")
+        output = returned.quantiles.transpose(1, 2) if hasattr(returned, "quantiles") else returned
+        return _by_action(output, n_actions, self.n_quantiles)
+
+    def _fractions(self, output: Tensor) -> Tensor:
+        return (torch.arange(self.n_quantiles, device=output.device) + 0.5) / self.n_quantiles
+
+
+@dataclass
+class ImplicitQuantile(Quantile):
+    """IQN (Dabney et al. 2018): quantiles at any fraction τ, which `n_cosines` cosines embed.
+
+    Learning draws `n_quantiles` fractions, one from each equal part of [0, 1], and acting takes the middles of
+    `n_acting` parts. With a `hidden_size` the head has a hidden layer of its own, and a feed-forward Nature network
+    hands it the convolutions' features, as in the paper. `kappa` is the quantile Huber loss's.
+    """
+
+    n_quantiles: int = 8
+    n_acting: int = 32
+    n_cosines: int = 64
+    hidden_size: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, low in dict(n_acting=1, n_cosines=1, hidden_size=0).items():
+            require_number(self, name, low, whole=True)
+
+    def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
+        counts = self.n_quantiles, self.n_acting
+        return ImplicitQuantileHead(size, n_actions, counts, self.n_cosines, self.hidden_size, dueling, noise)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return Distribution(output[..., :-1, :])
+
+    def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
+        _require_pfrl_kind(returned, "IQN")
+        if not callable(returned):
+            raise UsageError(
+                f"IQN's head must be given fractions, which your whole network does not take. {_ONLY_A_TORSO}"
+            )
+        # PFRL's module returns a function of the fractions, and only that function's closure knows the batch.
+        features = next(cell.cell_contents for cell in returned.__closure__ if isinstance(cell.cell_contents, Tensor))
+        fractions = noise.fractions(features, self.n_quantiles if noise.learning else self.n_acting)
+        output = returned(fractions).quantiles.transpose(1, 2)
+        return with_last_row(_by_action(output, n_actions, fractions.shape[-1]), fractions)
+
+    def _fractions(self, output: Tensor) -> Tensor:
+        return output[..., -1, :].detach()
+
+
+def _support(output: Tensor) -> Tensor:
+    return output.detach().flatten(0, -3)[0, -1]
+
+
+def _probs(target: Distribution) -> Tensor:
+    return torch.full_like(target.atoms, 1 / target.atoms.shape[-1]) if target.probs is None else target.probs
+
+
+def _by_action(output: Any, n_actions: int, n_atoms: int) -> Tensor:
+    if isinstance(output, Tensor) and output.shape[1:] == (n_actions * n_atoms,):
+        return output.unflatten(1, (n_actions, n_atoms))
+    require_shape("output", output, ("rows", n_actions, n_atoms), f"Those are the actions and atoms. {_ONLY_A_TORSO}")
+    return output
+
+
+def _require_pfrl_kind(returned: object, agent: str | None) -> None:
+    kinds = {
+        "CategoricalDQN": hasattr(returned, "q_dist"),
+        "QRDQN": hasattr(returned, "quantiles"),
+        "IQN": callable(returned),
+    }
+    fitting = next((name for name, fits in kinds.items() if fits), "DQN" if hasattr(returned, "q_values") else None)
+    if fitting not in (None, agent or "DQN"):
+        raise UsageError(f"This head cannot learn your PFRL model's kind of output. Use bt.agents.{fitting}.")

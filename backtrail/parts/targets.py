@@ -1,0 +1,74 @@
+"""The built-in targets."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from backtrail.base.checks import require_number
+from backtrail.base.errors import UsageError
+from backtrail.learners.part import Context
+from backtrail.learners.target import Backup, Target
+from backtrail.learners.values import Values
+from backtrail.nn.device import upload
+from backtrail.ops.returns import lambda_weights
+from backtrail.ops.td import select, soft_policy
+from backtrail.replay.batch import Batch
+
+
+@dataclass
+class NStep(Target):
+    """The rewards of `n_step` steps, and then the best legal action's value. It obeys `double`."""
+
+    def __call__(self, batch: Batch, values: Values) -> Backup:
+        returns, discount, bootstrap_index = batch.n_step_returns()
+        return Backup(returns, discount, values.bootstrap(bootstrap_index))
+
+
+@dataclass
+class QLambda(Target):
+    """Peng's Q(λ), cut at `n_step` steps: a mixture of the k-step targets, with weights that fall by `lambda_`."""
+
+    lambda_: float = 0.8
+
+    def __post_init__(self) -> None:
+        require_number(self, "lambda_", 0, 1)
+
+    def setup(self, context: Context) -> None:
+        super().setup(context)
+        if context.settings.n_step == 1:
+            raise UsageError("Q(λ) mixes the returns of up to n_step steps, so with n_step=1 λ does nothing. Raise it.")
+
+    def __call__(self, batch: Batch, values: Values) -> Backup:
+        returns, discount, bootstrap_index = zip(*map(batch.n_step_returns, range(1, batch.n_step + 1)))
+        weights = upload(lambda_weights(self.lambda_, batch.n_step), batch.device)
+        return Backup(torch.stack(returns), torch.stack(discount), values.bootstrap(np.stack(bootstrap_index)), weights)
+
+
+@dataclass
+class Munchausen(Target):
+    """Munchausen DQN (Vieillard et al. 2020), with the policy `π = softmax(Q / temperature)`.
+
+    It adds `alpha · max(temperature · log π(a|s), clip)` to the first reward, and bootstraps from π's soft value.
+    With `double`, the online network gives the π that it bootstraps by.
+    """
+
+    alpha: float = 0.9
+    temperature: float = 0.03
+    clip: float = -1.0
+
+    def __post_init__(self) -> None:
+        require_number(self, "alpha", 0, 1)
+        require_number(self, "temperature", above=True)
+        require_number(self, "clip", -math.inf, 0)
+
+    def __call__(self, batch: Batch, values: Values) -> Backup:
+        returns, discount, bootstrap_index = batch.n_step_returns()
+        here, there = values.target_at(slice(batch.length)), values.target_at(bootstrap_index)
+        _, log_policy = soft_policy(here.scores, self.temperature, here.legal)
+        bonus = self.alpha * select(log_policy, values.actions_taken()).clamp(min=self.clip)
+        selector = values.online_at(bootstrap_index) if getattr(self.context.settings, "double", False) else there
+        policy, log_policy = soft_policy(selector.scores, self.temperature, selector.legal)
+        entropy = -(policy * log_policy).sum(-1)
+        return Backup(returns + bonus + discount * entropy, discount, there.distribution.under(policy))

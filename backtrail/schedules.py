@@ -1,0 +1,95 @@
+"""Values that change as training goes on, for `lr`, `gamma`, `n_step`, `beta` and `memory_weight`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from backtrail.base.checks import require_number
+from backtrail.base.errors import UsageError
+from backtrail.base.state import Stateful
+
+__all__ = ["Cosine", "Exponential", "Linear", "Schedule"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Moves from `start` to `end`, and then stays. Subclass it and write `between`.
+
+    It takes `steps` steps or, without those, the `share` of the run's length.
+    """
+
+    start: float
+    end: float
+    steps: int | None = None
+    share: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("start", "end"):
+            require_number(self, name, -math.inf)
+        require_number(self, "share", above=True)
+        if self.steps is not None:
+            require_number(self, "steps", 1)
+            if self.share != 1:
+                raise UsageError(f"{type(self).__name__} takes steps or share, not both. Leave one out.")
+
+    def __call__(self, t: int, run_length: int) -> float:
+        """The value at step `t`."""
+        progress = t / (self.steps or self.share * run_length)
+        return self.end if progress >= 1 else self.between(progress)
+
+    def between(self, progress: float) -> float:
+        """The value when `progress`, from 0 to 1, of the way is done."""
+        raise NotImplementedError
+
+
+class Linear(Schedule):
+    """A straight line."""
+
+    def between(self, progress: float) -> float:
+        return self.start + (self.end - self.start) * progress
+
+
+class Cosine(Schedule):
+    """Half a cosine wave."""
+
+    def between(self, progress: float) -> float:
+        return self.end + (self.start - self.end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Exponential(Schedule):
+    """Equal ratios in equal times. Both ends must be above 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("start", "end"):
+            require_number(self, name, above=True)
+
+    def between(self, progress: float) -> float:
+        return self.start * (self.end / self.start) ** progress
+
+
+BUILT_IN = {cls.__name__: cls for cls in (Linear, Cosine, Exponential)}
+Scheduled = float | Schedule | Callable[[int], float]
+
+
+class Clock(Stateful):
+    """The time that schedules and periodic tasks go by."""
+
+    state_fields = ("steps", "offline_steps", "run_length")
+
+    def __init__(self, usual_run_length: int) -> None:
+        self.steps = 0  # taken in environments
+        self.offline_steps = 0  # each update of `learn` counts as `update_interval` steps
+        self.run_length: int | None = None  # of the agent's first run; extending that run does not change it
+        self.usual_run_length = usual_run_length
+
+    @property
+    def t(self) -> int:
+        return self.steps + self.offline_steps
+
+    def value(self, setting: Scheduled, t: int | None = None) -> float:
+        """What a number, a schedule or a function of the step count gives at step `t`, or now."""
+        if not callable(setting):
+            return setting
+        t = self.t if t is None else t
+        return setting(t, self.run_length or self.usual_run_length) if isinstance(setting, Schedule) else setting(t)
