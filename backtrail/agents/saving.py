@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,10 +33,33 @@ def read(dirname: str | os.PathLike, wanted: Iterable[str]) -> SavedAgent:
     if not (folder / "model.pt").exists():
         raise NotFoundError(f"{folder} holds no model.pt. Give a folder that agent.save wrote, such as a run's final/.")
     description = read_json(folder / "agent.json") if (folder / "agent.json").exists() else {}
-    names = description.get("files") or [path.stem for path in folder.glob("*.pt")]
+    names = ["model", *(description.get("files") or [path.stem for path in folder.glob("*.pt")])]
     return SavedAgent(
-        folder, description, {name: read_tensors(folder / f"{name}.pt") for name in wanted if name in names}
+        folder, description, {name: _read_checked(folder / f"{name}.pt") for name in wanted if name in names}
     )
+
+
+def is_sound(folder: Path) -> bool:
+    names = read_json(folder / "agent.json", ("files",))["files"]
+    return all(zipfile.is_zipfile(path := folder / f"{name}.pt") and _matches_checksums(path) for name in names)
+
+
+def _read_checked(path: Path) -> Mapping[str, Any]:
+    if zipfile.is_zipfile(path) and not _matches_checksums(path):
+        raise StorageError(f"{path} is damaged: its checksum does not match. Restore it from a copy.")
+    content = read_tensors(path)
+    if not isinstance(content, Mapping):
+        raise StorageError(f"{path} holds a {type(content).__name__}, not a state dict. Restore it from a copy.")
+    return content
+
+
+def _matches_checksums(path: Path) -> bool:
+    """torch.save writes a zip file with checksums, unless told not to, and torch.load does not look at them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not any(entry.CRC for entry in archive.infolist()) or archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError):
+        return False
 
 
 def read_tensors(path: Path) -> Any:

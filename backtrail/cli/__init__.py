@@ -1,5 +1,6 @@
 """The `backtrail` command. Each command imports torch only once it runs."""
 
+import io
 import sys
 import warnings
 from typing import Any, NoReturn
@@ -30,6 +31,9 @@ def command() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):  # a Windows console may lack some of our characters
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -40,6 +44,8 @@ def main(arguments: list[str] | None = None) -> None:
             _fail(f"error: {error.format_message()}", 2)
         except BacktrailError as error:
             _fail(f"error: {error}", 2 if isinstance(error, UsageError) else 1)
+        except MemoryError as error:
+            _fail(f"error: There is not enough memory for these sizes, so lower the largest. {error}", 2)
         except click.Abort as error:  # click's form of KeyboardInterrupt
             _fail(str(error.__cause__ or "") or "Interrupted.", 128 + getattr(error.__cause__, "number", 2))
 

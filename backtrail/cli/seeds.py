@@ -10,9 +10,6 @@ import click
 
 from backtrail.base.errors import BacktrailError
 from backtrail.base.machine import usable_cores
-from backtrail.study.seeds import parse_seeds
-
-__all__ = ["parse_seeds", "run_seeds"]
 
 
 def run_seeds(seeds: list[int], home: Path, arguments: list[str]) -> None:

@@ -9,14 +9,15 @@ from typing import Any
 import click
 
 from backtrail.base.errors import UsageError, did_you_mean
+from backtrail.base.files import read_json
 from backtrail.cli.flags import flags_of, given_flags, spelled_out
-from backtrail.cli.seeds import parse_seeds, run_seeds
+from backtrail.cli.seeds import run_seeds
 from backtrail.settings.common import LISTS_OF_PARTS, MODELS, PARTS, PRESETS
-from backtrail.settings.fields import merged
 from backtrail.settings.policy import PolicySettings
 from backtrail.settings.q import QSettings
 from backtrail.settings.run import EnvSettings, RunSettings
 from backtrail.settings.teams import MaddpgSettings, QmixSettings
+from backtrail.study.seeds import parse_seeds
 
 AGENTS: dict[str, Any] = dict.fromkeys(
     ("dqn", "double-dqn", "recurrent-dqn", "eva", "c51", "qr-dqn", "iqn", "rainbow"), QSettings
@@ -26,8 +27,9 @@ _SETTINGS = [flag for cls in (RunSettings, EnvSettings, *AGENTS.values()) for fl
 
 
 @click.command()
-@click.argument("agent")
-@click.argument("env")
+@click.argument("agent", required=False)
+@click.argument("env", required=False)
+@click.option("--config", type=Path, help="Repeat the run of this config.json. Other flags change it.")
 @click.option("--out", "--outdir", "out", type=Path, help="The run folder. Default: runs/AGENT-ENV/seed-S.")
 @click.option("--resume", is_flag=True, help="Go on with the run in the folder, or extend it to --steps.")
 @click.option("--seeds", metavar="0-4", help="Train several seeds side by side, in OUT/seed-S. Resumes by itself.")
@@ -37,36 +39,35 @@ _SETTINGS = [flag for cls in (RunSettings, EnvSettings, *AGENTS.values()) for fl
 @click.option("--eval-env", metavar="ENV", help="Evaluate on this environment instead.")
 @click.option("--progress/--no-progress", default=True, help="Show progress.")
 def train(
-    agent: str, env: str, out: Path | None, resume: bool, seeds: str | None, progress: bool, **flags: Any
+    agent: str | None,
+    env: str | None,
+    config: Path | None,
+    out: Path | None,
+    resume: bool,
+    seeds: str | None,
+    progress: bool,
+    **flags: Any,
 ) -> None:
     """Train AGENT on ENV, evaluate it and plot its curve.
 
     AGENT is dqn, double-dqn, recurrent-dqn, eva, c51, qr-dqn, iqn, rainbow, reinforce, qmix or maddpg. A part or
     a schedule is written as a call: 'Quantile(32)', 'Linear(1e-3, 0)', or your own 'module:Name(args)'.
     ENV is an Atari game (pong, ALE/Pong-v5, PongNoFrameskip-v4), a Gymnasium id, a team (mpe2/simple_spread_v4),
-    or module:function. What no flag sets comes from the preset.
+    or module:function. What no flag sets comes from the preset. With --config, or --resume and --out, all of it
+    comes from that run, and AGENT and ENV may be left out.
     """
-    if agent not in AGENTS:
-        raise UsageError(
-            f"There is no agent called {agent!r}.{did_you_mean(agent, AGENTS)} Choose from {', '.join(AGENTS)}."
-        )
-    given = given_flags(flags)
-    options, run = (_take(given, cls) for cls in (EnvSettings, RunSettings))
-    eval_env = given.pop("eval_env", None)
-    parts = ["explorer", *PARTS] * (agent != "reinforce")
-    if unknown := sorted(given.keys() - {"preset", "model", *_names(AGENTS[agent]), *parts}):
-        raise UsageError(f"--{unknown[0].replace('_', '-')} does not apply to {agent}. Leave it out.")
-    # Refuse what is out of range before torch has taken its time to load.
-    EnvSettings(**options), RunSettings(**run)
-    AGENTS[agent]().updated({name: value for name, value in given.items() if name in _names(AGENTS[agent])})
-
-    home = Path("runs", re.sub(r"[^\w.]+", "-", f"{agent}-{env}"))
+    config = config / "config.json" if config and config.is_dir() else config
+    saved = _saved(config, out if resume and seeds is None else None, agent, env)
+    name, typed = agent or saved["agent"], given_flags(flags)
+    _check(name, typed)
+    home = Path("runs", re.sub(r"[^\w.]+", "-", f"{name}-{env or saved.get('env')}"))
     if seeds is not None:
-        if "seed" in given or "RANK" in os.environ:
+        if "seed" in typed or "RANK" in os.environ:
             raise UsageError("--seeds goes with neither --seed nor torchrun. Leave one out.")
-        return run_seeds(parse_seeds(seeds), out or home, [agent, env, *_as_arguments(flags)])
-    out = out or home / f"seed-{given.get('seed', 0)}"
-    _train(agent, env, given, options, dict(run, outdir=out, resume=resume, progress=progress, eval_env=eval_env))
+        named = [text for text in (agent, env, config and f"--config={config}") if text]
+        return run_seeds(parse_seeds(seeds), out or home, [*named, *_as_arguments(flags)])
+    out = out or home / f"seed-{typed.get('seed', saved.get('settings', {}).get('seed', 0))}"
+    _train({"agent": name, **({"env": env} if env else {}), **typed}, config, out, resume, progress)
 
 
 _PARTS = [
@@ -78,26 +79,45 @@ for _flag in [*_PARTS, *_SETTINGS]:  # settings that several classes have get on
         train.params.append(_flag)
 
 
-def _train(name: str, env: str, given: dict[str, Any], options: dict[str, Any], run: dict[str, Any]) -> None:
-    from backtrail.base.files import read_json
-    from backtrail.envs.make import resolve, spaces_of
-    from backtrail.run import training
-    from backtrail.run.config import arguments_of
+def _saved(config: Path | None, resumed: Path | None, agent: str | None, env: str | None) -> dict[str, Any]:
+    """The config that stands in for AGENT and ENV, if one has to."""
+    if config is None and agent and env:
+        return {}
+    if config is None and not (resumed and (resumed / "config.json").exists()):
+        raise UsageError(f"Missing {'ENV' if agent else 'AGENT and ENV'}, as in: backtrail train dqn CartPole-v1")
+    path = config or Path(str(resumed), "config.json")
+    if not path.is_file():
+        raise UsageError(f"There is no {path}. Give --config a run's config.json.")
+    return read_json(path, ("agent",))
+
+
+def _check(agent: str, typed: dict[str, Any]) -> None:
+    """Refuses what is out of range before torch has taken its time to load."""
+    if agent not in AGENTS:
+        raise UsageError(
+            f"There is no agent called {agent!r}.{did_you_mean(agent, AGENTS)} Choose from {', '.join(AGENTS)}."
+        )
+    rest = dict(typed)
+    EnvSettings(**_take(rest, EnvSettings)), RunSettings(**_take(rest, RunSettings))
+    settings, parts = _take(rest, AGENTS[agent]), ["explorer", *PARTS] * (agent != "reinforce")
+    if unknown := sorted(rest.keys() - {"preset", "model", "eval_env", *parts}):
+        raise UsageError(f"--{unknown[0].replace('_', '-')} does not apply to {agent}. Leave it out.")
+    AGENTS[agent]().updated(settings)
+
+
+def _train(typed: dict[str, Any], config: Path | None, out: Path, resume: bool, progress: bool) -> None:
+    from backtrail.run.config import read_config
     from backtrail.run.distributed import current_group, restarts
-    from backtrail.run.loading import AGENTS as CLASSES
+    from backtrail.run.recipe import Recipe, SavedRecipe
 
-    out = run["outdir"]
-    if (run["resume"] or restarts()) and (out / "config.json").exists():  # flags need not be typed again
-        saved = read_json(out / "config.json")
-        if saved["agent"] == name:
-            given, options = merged(arguments_of(saved), given), {**saved["env_options"], **options}
-    if ":" in given.get("model", ""):
-        from backtrail.nn.seeding import seeded_torch
-
-        with seeded_torch(given.get("seed", 0)):
-            given["model"] = resolve(given["model"])()
-    agent = CLASSES[name](*spaces_of(env, **options), **given)
-    result = training.train(agent, env, **run, **options)
+    own = out / "config.json"
+    if config is not None:
+        recipe: Recipe = SavedRecipe(read_config(config), config, typed, resume=False)
+    elif (resume or restarts()) and own.exists():  # flags need not be typed again
+        recipe = SavedRecipe(read_config(own), own, typed, resume=True)
+    else:
+        recipe = Recipe(typed)
+    result = recipe.train(outdir=out, resume=resume, progress=progress)
     if current_group().rank == 0:
         if result.greedy is not None:
             click.echo(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

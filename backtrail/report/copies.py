@@ -16,7 +16,7 @@ def without_copies(runs: list[Run]) -> list[Run]:
     alike: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: (bool(run.exported_from), -len(run.x))):
         if "seed" in run.config.get("run", {}):
-            same_config = alike.setdefault(json.dumps(run.config, sort_keys=True), [])
+            same_config = alike.setdefault(json.dumps({**run.config, "provenance": None}, sort_keys=True), [])
             if original := next((other for other in same_config if _is_copy(run.source, other.source)), None):
                 warnings.warn(f"{run.name} is a copy of {original.name}, so it was left out.", stacklevel=2)
                 continue

@@ -1,6 +1,5 @@
 """Which runs are seeds of one experiment, and which share a panel."""
 
-import dataclasses
 import functools
 import json
 import warnings
@@ -15,6 +14,7 @@ from backtrail.envs.saved import as_trained
 from backtrail.report.copies import without_copies
 from backtrail.report.runs import Run, read_runs
 from backtrail.report.sources import Paths
+from backtrail.settings.common import AgentSettings
 from backtrail.settings.env import EnvSettings
 from backtrail.settings.policy import PolicySettings
 from backtrail.settings.q import QSettings
@@ -25,8 +25,9 @@ Groups = dict[str, dict[str, list[Run]]]  # by environment, then by label
 # These say where a run went and what it wrote. Every other difference makes another arm.
 _INCIDENTAL = {"seed", "run", "label", "device", "replay_on_device", "subprocess", "threads", "tensorboard"}
 _INCIDENTAL |= {"checkpoint_interval", "snapshot_interval"}
-_NOT_SETTINGS = {"format", "versions", "provenance", "given", "env", "run", "settings", "env_options", "own"}
+_NOT_SETTINGS = {"format", "versions", "provenance", "given", "env", "run", "settings", "env_options", "own", "parts"}
 _RULES = ("flicker", "sticky", "frameskip", "env_kwargs", "wrappers")
+_NO_PART: tuple[object, ...] = ("none", [], "Scalar()", "NStep()")  # what a run from before there were parts had
 _SPACES = ("observation_space", "action_space")
 _CLASSES = {"reinforce": PolicySettings, "qmix": QmixSettings, "maddpg": MaddpgSettings}
 LONGEST_VALUE = 60  # characters in a label
@@ -55,7 +56,7 @@ def grouped(runs: list[Run], by: str | Sequence[str] | None = None) -> Groups:
         namesakes: dict[str, list[tuple[str, dict[str, Any]]]] = {}
         for run, env, own in zip(runs, envs, settings):
             namesakes.setdefault(run.label, []).append((env, own))
-        typed = {name for run in runs for name in run.config.get("given", ())}
+        typed = _typed(runs)
         telling = {label: _telling(some, typed) for label, some in namesakes.items()}
         rules = _unlike_rules([(env, own) for run, env, own in zip(runs, envs, settings) if run.config])
         for label in {run.label for run in runs if run.label == run.config.get("agent")}:
@@ -74,13 +75,15 @@ def settings_of(run: Run) -> dict[str, Any]:
     """By dotted name. A setting that is newer than the run has the value that the run behaved as."""
     config = run.config
     found = {name: value for name, value in config.items() if name not in _NOT_SETTINGS}
-    for section, cls in dict(settings=_CLASSES.get(config.get("agent", ""), QSettings), run=RunSettings).items():
+    kind: type[AgentSettings] = _CLASSES.get(config.get("agent", ""), QSettings)
+    for section, cls in dict(settings=kind, run=RunSettings).items():
         if section in config:
             found |= _defaults(cls) | dict(_flat(config[section]))
     if "env_options" in config:
         options = _defaults(EnvSettings) | dict(_flat(config["env_options"]))
         found |= {name: value for name, value in options.items() if value is not None or name not in found}
-    found |= {name: value for name, value in config.get("own", {}).items() if name != "env"}
+    found |= {name: x for name, x in config.get("parts", {}).items() if x not in _NO_PART}
+    found |= {name: value for name, value in config.get("own", {}).items() if name != "env_name"}
     if (env := as_trained(config.get("env"), config)) and (game := find_game(env)):  # one game has many spellings
         sticky = game.sticky if found.get("sticky") is None else found["sticky"]
         found["sticky"] = found.pop("env_kwargs.repeat_action_probability", sticky)
@@ -90,15 +93,19 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 def differences(runs: Sequence[Run]) -> list[str]:
     """The settings that were typed for some of these runs, and that they do not share."""
-    typed = {name for run in runs for name in run.config.get("given", ())}
+    typed = _typed(runs)
     settings = list(map(settings_of, runs))
     keys = sorted({key for own in settings for key in own if key.partition(".")[0] in typed} - _INCIDENTAL)
     return [key for key in keys if len({_compared(own.get(key)) for own in settings}) > 1]
 
 
+def _typed(runs: Sequence[Run]) -> set[str]:
+    return {str(name) for run in runs for name in run.config.get("given", ())}
+
+
 @functools.cache
 def _defaults(cls: Any) -> dict[str, Any]:
-    return dict(_flat(json.loads(json.dumps(dataclasses.asdict(cls())))))
+    return dict(_flat(json.loads(json.dumps(cls().as_json()))))
 
 
 def _flat(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

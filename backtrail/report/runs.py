@@ -19,7 +19,7 @@ from backtrail.report.table import Table, key_of, read_text
 
 POLICIES = {"greedy": "mean", "stochastic": "stochastic_mean"}  # and their columns of scores.txt
 _ANONYMOUS = (*RUN_LOGS, "progress.csv", "monitor.csv")  # file names that say nothing of their run
-_LAST = ("mean", "stdev", "stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut", "eval_episodes")
+_LAST = ("mean", "stdev", "stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
 
 
 @dataclasses.dataclass
@@ -113,7 +113,7 @@ def _read_ours(folder: Path, x: str, y: str, frame_skip: int | None) -> Run:
     if not len(curve.x) and "greedy" in evaluations:
         curve = Curve(*evaluations["greedy"], "steps", False)
     label = str(config.get("run", {}).get("label") or config.get("agent", _folder_label(folder)))
-    env = str(config.get("own", {}).get("env") or _env_name(played))
+    env = str(config.get("own", {}).get("env_name") or _env_name(played))
     return Run(folder, str(folder), label, env, *curve[:2], curve.episodes, config, evaluations, steps, last)
 
 

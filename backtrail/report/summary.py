@@ -94,7 +94,7 @@ def _cut(runs: list[Run], policy: str) -> Share | None:
 
 def _episodes(run: Run) -> int:
     """In its last evaluation, or 0 if it does not say."""
-    count = run.last.get("eval_episodes", run.config.get("run", {}).get("eval_episodes"))
+    count = run.config.get("run", {}).get("eval_episodes")
     return int(count) if isinstance(count, int | float) and 0 < count < math.inf else 0
 
 

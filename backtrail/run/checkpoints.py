@@ -1,5 +1,6 @@
 """Checkpoints: atomic, checksummed, incremental, and opened without running code."""
 
+import contextlib
 import json
 import shutil
 import warnings
@@ -12,10 +13,11 @@ import torch
 import xxhash
 
 from backtrail.agents.saving import read_tensors
-from backtrail.base.errors import StorageError
+from backtrail.base.errors import BacktrailError, StorageError, UsageError
 from backtrail.base.files import FORMAT, atomic_file, atomic_folder, read_json, sync_folder, write_json
 from backtrail.base.group import Group
 from backtrail.base.state import StoredArray
+from backtrail.run.config import read_description, require_unedited
 
 CHUNK_BYTES = 16 << 20
 
@@ -29,6 +31,8 @@ class Checkpoints:
 
     def __init__(self, folder: Path, group: Group) -> None:
         self.folder, self.group = folder / f"rank-{group.rank}" if group.rank else folder, group
+        self._config_path = folder.parent / "config.json"
+        self._config: dict[str, Any] | None = None  # as it was when this process first saved
         self._number = 0  # of the checkpoint that was last saved or loaded
         self._chunks: set[str] = set()  # its chunks, which are known to be sound
 
@@ -37,6 +41,9 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any]) -> None:
         number = max(self.group.gather(max(self.numbers(), default=0))) + 1
+        if self._config is None and self.group.rank == 0 and self._config_path.exists():
+            self._config = read_json(self._config_path)
+        state = {**state, "config": self._config}
         chunks: set[str] = set()
         try:
             with atomic_folder(self._path(number)) as partial:
@@ -77,6 +84,32 @@ class Checkpoints:
             )
         return None
 
+    def newest_step(self) -> int:
+        """The agent's step in the newest checkpoint that says, without reading any chunk. 0 if none does."""
+        for number in reversed(self.numbers()):
+            with contextlib.suppress(StorageError, LookupError, TypeError):
+                return step_of(read_tensors(self._path(number) / "state.pt"))
+        return 0
+
+    @contextlib.contextmanager
+    def restoring(self, state: dict[str, Any]) -> Iterator[None]:
+        """Refuses a `state` that config.json no longer describes, or that does not fit the agent that takes it."""
+        older = [self._config_path.parent / name / "agent.json" for name in ("final", "best")]  # format 1 kept no copy
+        described = state.get("config") or next((read_description(path) for path in older if path.exists()), None)
+        if described is not None:
+            require_unedited(self._config_path, described)
+        if lanes := state["agent"].get("n_envs", state["agent"].get("lanes")):
+            require_unedited(self._config_path, {**read_description(self._config_path), "run": {"n_envs": lanes}})
+        try:
+            yield
+        except BacktrailError:
+            raise
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(
+                f"The checkpoint in {self.folder} does not fit this agent ({' '.join(str(error).split())[:300]}). "
+                f"Give the model and parts that the run had, and undo any edit of {self._config_path}."
+            ) from error
+
     def _path(self, number: int) -> Path:
         return self.folder / f"{number:06d}"
 
@@ -91,7 +124,7 @@ class Checkpoints:
             for path, checksum in expected.items():
                 if _file_checksum(path) != checksum:
                     return f"The checkpoint file {path} is damaged (truncated or altered): its checksum does not match."
-        except OSError:
+        except (OSError, KeyError):
             return f"The checkpoint file {path} is damaged or missing."
         return None
 
@@ -145,6 +178,11 @@ class Checkpoints:
                 return ChunkedArray(paths, tuple(value["shape"]), np.dtype(value["dtype"]))
             return {key: self._unpack(item) for key, item in value.items()}
         return type(value)(map(self._unpack, value)) if isinstance(value, list | tuple) else value
+
+
+def step_of(state: dict[str, Any]) -> int:
+    agent = state["agent"]
+    return agent["clock"]["steps"] if "clock" in agent else agent["t"]
 
 
 class ChunkedArray(StoredArray):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import json
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,33 +12,115 @@ import backtrail
 from backtrail import agents
 from backtrail.agents.base import Agent
 from backtrail.agents.migrations import upgraded_description
-from backtrail.base.errors import UsageError
-from backtrail.base.files import FORMAT
+from backtrail.base import spaces
+from backtrail.base.errors import StorageError, UsageError
+from backtrail.base.files import FORMAT, read_json
 from backtrail.base.text import OWN, MissingPart, is_own
+from backtrail.envs.saved import recorded, saved_env
+from backtrail.run.fingerprints import fingerprint, name_of
+from backtrail.run.provenance import provenance
 from backtrail.settings.common import PARTS
 from backtrail.settings.fields import leaves, merged
-from backtrail.settings.run import EnvSettings, RunSettings
+from backtrail.settings.run import EnvSettings, EvalSettings, RunSettings
 
 AGENTS: dict[str, type[Agent]] = {getattr(agents, name).name: getattr(agents, name) for name in agents.__all__}
 # These say where and how fast a run goes, or how long. They may change when it is resumed.
 MACHINE_SETTINGS = ("device", "precision", "replay_on_device")
-_FREE = {*MACHINE_SETTINGS, "compile", "subprocess", "format", "versions", "given"}
-_FREE |= {field.name for field in dataclasses.fields(RunSettings)} - {"n_envs"}
+_RUN_NAMES = {field.name for field in dataclasses.fields(RunSettings)}
+_FREE = {*MACHINE_SETTINGS, "compile", "subprocess", *_RUN_NAMES} - {"n_envs"}
+_NOT_COMPARED = {"format", "versions", "provenance", "given", "own", "eval_env", "run_length", "start_step"}
 
 
 def config_of(
-    agent: Any, env: Any, settings: RunSettings, options: EnvSettings, seed: int, ranks: int
+    agent: Any, env: Any, settings: RunSettings, options: EnvSettings, seed: int, ranks: int, eval_env: Any = None
 ) -> dict[str, Any]:
-    described = agent.description() if isinstance(agent, Agent) else {"agent": f"pfrl-{type(agent).__name__.lower()}"}
+    ours = isinstance(agent, Agent)
+    described = agent.description() if ours else {"agent": f"pfrl-{type(agent).__name__.lower()}"}
     versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "gymnasium", "ale-py")}
+    saved_options = dataclasses.asdict(recorded(options))
+    own = _own_arguments(agent, described) if ours else {"pfrl": agent}
+    own |= {name: x for name, x in dict(env=env, eval_env=eval_env).items() if not isinstance(x, str | None)}
+    own |= {name: getattr(options, name) for name in ("env_kwargs", "wrappers") if _has_own(saved_options[name])}
+    spans_the_run = "steps=None" in json.dumps(described)  # as a schedule that has no length of its own does
     return {
         "format": FORMAT,
         **described,
         "env": env if isinstance(env, str) else None,
-        "env_options": dataclasses.asdict(options),
+        "eval_env": eval_env if isinstance(eval_env, str) else None,
+        "env_options": saved_options,
+        "own": {name: _fingerprint(x) for name, x in own.items()}
+        | ({"env_name": name_of(env)} if "env" in own else {}),
         "run": {**dataclasses.asdict(settings), "seed": seed, "ranks": ranks},
+        "start_step": getattr(agent, "t", 0) or None,
+        "run_length": (agent.run_length or agent.t + settings.steps) if spans_the_run else None,
         "versions": {"backtrail": backtrail.__version__, "python": platform.python_version(), **versions},
+        "provenance": provenance(map(_module_of, [env, *own.values()])),
     }
+
+
+def _own_arguments(agent: Agent, described: dict[str, Any]) -> dict[str, Any]:
+    """Those that are the user's code, of which the description gives little more than the name."""
+    texts = {**described, **described["parts"], **dict(leaves(described["settings"]))}
+    return {name: value for name, value in leaves(agent.arguments) if _has_own(texts.get(name))}
+
+
+def _has_own(saved: Any) -> bool:
+    if isinstance(saved, dict):
+        return any(isinstance(value, dict) and OWN in value for value in saved.values())
+    texts = saved if isinstance(saved, list) else [saved]
+    return any(isinstance(text, str) and text.replace(":", " ").split(" ")[0] == OWN for text in texts)
+
+
+def _fingerprint(thing: object) -> str:
+    if isinstance(thing, list | tuple):
+        return f"[{', '.join(map(_fingerprint, thing))}]"
+    return thing if isinstance(thing, str) else fingerprint(thing)
+
+
+def _module_of(thing: object) -> str:
+    thing = thing[0] if isinstance(thing, list | tuple) and thing else thing
+    return thing.partition(":")[0] if isinstance(thing, str) else getattr(thing, "__module__", "")
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """An agent.json or a config.json that an agent can be made from. One that was edited past that is refused."""
+    described = read_json(path, ("agent",))
+    if described["agent"].startswith("pfrl-"):
+        return described
+    if described["agent"] not in AGENTS:
+        raise UsageError(f"{path} holds a {described['agent']!r} agent, which this release lacks. Upgrade Backtrail.")
+    try:
+        arguments = arguments_of(described)
+        if (
+            unknown := described["settings"].keys()
+            - AGENTS[described["agent"]].settings_type.__dataclass_fields__.keys()
+        ):
+            raise UsageError(f"there is no setting called {min(unknown)!r}")
+        plain = {name: x for name, x in arguments.items() if name in described["settings"] and "own" not in repr(x)}
+        AGENTS[described["agent"]].settings_type().updated(plain)
+        sorted(described["given"], key=str.lower)
+        for name in ("observation_space", "action_space"):
+            spaces.from_json(described[name])
+    except Exception as error:  # whatever an edit can break
+        raise _edited(path, error) from error
+    return described
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A config.json that a run can be started or resumed from."""
+    config = read_description(path)
+    try:
+        run = dict(config["run"])
+        EvalSettings(seed=run.pop("seed"), n_envs=run.pop("ranks")), RunSettings(**run), run["steps"], run["n_envs"]
+        EnvSettings(**config["env_options"]), config["env"]
+    except (KeyError, UsageError) as error:
+        raise _edited(path, error) from error
+    return config
+
+
+def _edited(path: Path, error: Exception) -> StorageError:
+    fault = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+    return StorageError(f"{path} is damaged or was edited: {fault}. Correct it, or restore it from a copy.")
 
 
 def upgraded(description: dict[str, Any]) -> dict[str, Any]:
@@ -47,12 +130,15 @@ def upgraded(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def arguments_of(description: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that make the described agent again. It picks its device afresh.
+    """The keywords that make the described agent again. It picks its device afresh, unless that was the CPU.
 
     Each part of the user's own is a `MissingPart`, apart from the model, which is left out.
     """
     description = upgraded(description)
     settings = {name: value for name, value in description["settings"].items() if name not in MACHINE_SETTINGS}
+    settings |= {
+        name: x for name, x in dict(device="cpu", precision="fp32").items() if description["settings"][name] == x
+    }
     parts = {name: x for name, x in description["parts"].items() if x != "none" or name in PARTS}
     parts |= {"explorer": description["explorer"]} if "explorer" in description else {}
     model = {} if is_own(description["model"]) else {"model": description["model"]}
@@ -85,16 +171,50 @@ def keep_saved_presets(agent: Agent, saved: dict[str, Any]) -> None:
 
 
 def require_same(saved: dict[str, Any], config: dict[str, Any], outdir: Path) -> None:
-    differences = [f"{name} was {was!r} and is now {now!r}" for name, was, now in _differences(saved, config, "")]
-    if differences:
+    if differences := _listed(saved, config):
         raise UsageError(
-            f"Cannot resume {outdir} with different settings: {'; '.join(differences[:4])}. "
+            f"Cannot resume {outdir} with different settings: {differences}. "
             "Use the settings in its config.json, or train in another folder."
         )
 
 
+def resumed_config(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The saved one, with what may change as it now is, and a record of this start."""
+    began = saved.get("provenance", {})
+    starts = [*began.get("resumed", ()), {**config["provenance"], "versions": config["versions"]}]
+    own = {name: x for name, x in saved.get("own", {}).items() if name != "eval_env"}
+    own |= {name: x for name, x in config["own"].items() if name == "eval_env"}
+    changed = {name: config[name] for name in ("format", "run", "eval_env")}
+    return {**saved, **changed, "own": own, "provenance": {**began, "resumed": starts}}
+
+
+def saved_eval_env(saved: dict[str, Any] | None) -> str | None:
+    """The environment that the run evaluated in, if it had one of its own for that."""
+    named = (saved or {}).get("eval_env") or (saved or {}).get("own", {}).get("eval_env")
+    if saved is None or named is None:
+        return None
+    if (env := saved_env({**saved, "env": saved.get("eval_env")})) is None:
+        raise UsageError(f"The run was evaluated in your own {named}. Give it again: --eval-env, or eval_env=.")
+    return env
+
+
+def require_unedited(path: Path, trained_with: dict[str, Any]) -> None:
+    """What config.json says must be what the saved state was trained with."""
+    if differences := _listed(upgraded(trained_with), upgraded(read_description(path))):
+        raise UsageError(
+            f"{path} was edited, and no longer describes the checkpoint: {differences}. Put that back, or start "
+            "another run from it with backtrail train --config."
+        )
+
+
+def _listed(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    saved = {key: value for key, value in saved.items() if key not in _NOT_COMPARED}
+    found = _differences(saved, json.loads(json.dumps(now)), "")
+    return "; ".join([f"{name} was {was!r} and is now {value!r}" for name, was, value in found][:4])
+
+
 def _differences(saved: Any, now: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(saved, dict) and isinstance(now, dict):
+    if isinstance(saved, dict) and isinstance(now, dict) and name != "env_options.env_kwargs":
         for key in saved:
             if key in now and key not in _FREE:
                 yield from _differences(

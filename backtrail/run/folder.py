@@ -9,10 +9,12 @@ from typing import Any
 
 import filelock
 
-from backtrail.base.errors import BacktrailError, RunExistsError, UsageError
+from backtrail.agents import saving
+from backtrail.base.errors import BacktrailError, RunExistsError, StorageError, UsageError
 from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
 from backtrail.base.outputs import run_that_owns
 from backtrail.report.foreign import read_curves
+from backtrail.run.config import read_config
 
 CONTENTS = ("config.json", "scores.txt", "episodes.csv", "statistics.csv", "curve.png", "best", "final", "checkpoint")
 
@@ -34,7 +36,7 @@ def saved_config(outdir: Path, resume: bool) -> dict[str, Any] | None:
         raise RunExistsError(
             f"{outdir} holds {found[0]} but no config.json, so it cannot be resumed. Choose another folder."
         )
-    return read_json(outdir / "config.json", ("agent", "env_options", "run"))
+    return read_config(outdir / "config.json")
 
 
 @contextlib.contextmanager
@@ -61,9 +63,11 @@ def save_agent(agent: Any, folder: Path) -> None:
 
 
 def is_complete(outdir: Path, t: int) -> bool:
-    """Whether final/ and the curve were written after the agent's step `t`."""
-    described = outdir / "final" / "agent.json"
-    return described.exists() and read_json(described)["t"] == t
+    """Whether final/ and the curve were written after the agent's step `t`, and final/ is still whole."""
+    try:
+        return read_json(outdir / "final" / "agent.json", ("t",))["t"] == t and saving.is_sound(outdir / "final")
+    except StorageError:  # missing or damaged, so it is written again
+        return False
 
 
 def has_final(outdir: Path) -> bool:

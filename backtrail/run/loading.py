@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import nn
 
 from backtrail.agents.base import Agent
 from backtrail.base import spaces
-from backtrail.base.errors import NotFoundError, UsageError
+from backtrail.base.errors import NotFoundError, StorageError, UsageError
 from backtrail.base.files import read_json, surviving_folder
 from backtrail.base.group import Group
 from backtrail.nn.custom import Torso
-from backtrail.run.checkpoints import Checkpoints
-from backtrail.run.config import AGENTS, MACHINE_SETTINGS, arguments_of
+from backtrail.run.checkpoints import Checkpoints, step_of
+from backtrail.run.config import AGENTS, MACHINE_SETTINGS, arguments_of, read_description
 from backtrail.settings.fields import leaves, merged
 
 # An agent that differs from its checkpoint's only in these can take over its replay.
@@ -27,22 +28,41 @@ _KEEP_REPLAY = {
 def load(path: str | os.PathLike, best: bool = False, **overrides: Any) -> Any:
     """The agent of the run folder `path` (`final/`, or `best/` with `best`), or of a folder that `agent.save` wrote.
 
-    A run that has not finished gives the agent of its last checkpoint. The `overrides` supply the user's own model and
-    parts again, and replace settings: `device="cpu"`, `memory_weight=0`. Acting needs only the model and the head.
+    A run that has not finished, or is being extended, gives the agent of its last checkpoint. The `overrides` supply
+    the user's own model and parts again, and replace settings: `device="cpu"`, `memory_weight=0`. Acting needs only
+    the model and the head.
     """
     root = Path(path).absolute()
-    config = read_json(root / "config.json") if (root / "config.json").exists() else None
+    config = read_json(root / "config.json", ("agent",)) if (root / "config.json").exists() else None
     if config is not None and config["agent"].startswith("pfrl-"):
         raise UsageError(f"{path} was trained by a PFRL agent. Make that agent, and call its load('{path}/final').")
     folder = surviving_folder(root / ("best" if best else "final") if config or best else root)
-    if (folder / "agent.json").exists():
-        agent = _make(read_json(folder / "agent.json"), overrides, path)
-        agent.load(folder)
-        return agent
-    state = Checkpoints(root / "checkpoint", Group()).load() if config and not best else None
-    if config is None or state is None:
+    described = read_description(folder / "agent.json") if (folder / "agent.json").exists() else None
+    checkpoints = Checkpoints(root / "checkpoint", Group())
+    state = _newer_state(checkpoints, described) if config and not best else None
+    if state is not None:
+        with checkpoints.restoring(state):
+            return _from_checkpoint(read_description(root / "config.json"), state["agent"], overrides, path)
+    if described is None:
         raise NotFoundError(_why_not(root, folder, best))
-    return _from_checkpoint(config, state["agent"], overrides, path)
+    agent = _make(described, overrides, path)
+    agent.load(folder)
+    return agent
+
+
+def _newer_state(checkpoints: Checkpoints, final: dict[str, Any] | None) -> Any:
+    """The last checkpoint's, unless final/ is as new."""
+    if final is None:
+        return checkpoints.load()
+    t = final.get("t", 0)
+    if checkpoints.newest_step() <= t:
+        return None
+    try:
+        state = checkpoints.load()
+    except StorageError as error:
+        warnings.warn(f"{error} The older agent in final/ was loaded instead.", stacklevel=3)
+        return None
+    return state if state and step_of(state) > t else None
 
 
 def _from_checkpoint(
@@ -76,8 +96,6 @@ def _why_not(root: Path, folder: Path, best: bool) -> str:
 
 
 def _make(description: dict[str, Any], overrides: dict[str, Any], path: str | os.PathLike) -> Agent:
-    if description["agent"] not in AGENTS:
-        raise UsageError(f"{path} holds a {description['agent']!r} agent, which this release lacks. Upgrade Backtrail.")
     arguments = merged(arguments_of(description), {k: v for k, v in overrides.items() if v is not None})
     if description["model"].startswith("own") and "model" not in arguments:
         raise UsageError(

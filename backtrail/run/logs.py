@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from backtrail.base.errors import import_extra
 from backtrail.base.files import writing
 from backtrail.run.evaluation import Evaluation
 from backtrail.run.hooks import Episode
+from backtrail.run.rewinding import rewind
 
 PFRL_COLUMNS = ("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min")
 OUR_COLUMNS = ("stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
@@ -21,20 +21,19 @@ OUR_COLUMNS = ("stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_
 class LogFile:
     """Lines are appended. A resumed run first cuts off what was written after its checkpoint."""
 
-    def __init__(self, path: Path, columns: list[str], separator: str, position: int) -> None:
+    def __init__(self, path: Path, columns: list[str], separator: str, position: int, t: int) -> None:
         self.path, self._separator = path, separator
+        rewind(path, columns, separator, position, t)
         with writing(path):
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-            if self._file.tell() < position:
-                warnings.warn(f"{path} has lost lines since the checkpoint. New ones are added.", stacklevel=2)
-            self._file.truncate(min(self._file.tell(), position))
         if self._file.seek(0, os.SEEK_END) == 0:
             self.write(separator.join(columns) + "\n")
         with open(path, encoding="utf-8") as file:  # a resumed run keeps the columns that it began with
             self._columns = file.readline().rstrip("\n").split(separator)
 
-    def write_row(self, row: dict[str, Any]) -> None:
-        self.write(self._separator.join(str(row.get(name, "nan")) for name in self._columns) + "\n")
+    def write_rows(self, *rows: dict[str, Any]) -> None:
+        lines = (self._separator.join(str(row.get(name, "nan")) for name in self._columns) for row in rows)
+        self.write("".join(line + "\n" for line in lines))
 
     def write(self, text: str) -> None:
         data = text.encode()
@@ -71,10 +70,10 @@ class Logs:
         """`team` has the agents' names, if there are several. Each gets a column in both logs."""
         self._team = [re.sub(r'[\s,"]', "_", str(name)) for name in team]
         scores = [*PFRL_COLUMNS, *statistics, *OUR_COLUMNS, *(f"mean_{name}" for name in self._team)]
-        episodes = ["steps", "return", "length", *(f"return_{name}" for name in self._team)]
-        self._scores = LogFile(outdir / "scores.txt", scores, "\t", positions[0])
-        self._episodes = LogFile(outdir / "episodes.csv", episodes, ",", positions[1])
-        self._statistics = LogFile(outdir / "statistics.csv", ["steps", "elapsed", *statistics], ",", positions[2])
+        self._episode_columns = ["steps", "return", "length", *(f"return_{name}" for name in self._team)]
+        self._scores = LogFile(outdir / "scores.txt", scores, "\t", positions[0], t)
+        self._episodes = LogFile(outdir / "episodes.csv", self._episode_columns, ",", positions[1], t)
+        self._statistics = LogFile(outdir / "statistics.csv", ["steps", "elapsed", *statistics], ",", positions[2], t)
         self._files = self._scores, self._episodes, self._statistics
         self._board = (
             require_tensorboard().SummaryWriter(outdir / "tensorboard", purge_step=t + 1) if tensorboard else None
@@ -82,7 +81,7 @@ class Logs:
 
     def episodes(self, episodes: list[Episode]) -> None:
         rows = ((episode.t, episode.score, episode.length, *episode.by_agent.values()) for episode in episodes)
-        self._episodes.write("".join(",".join(map(repr, row)) + "\n" for row in rows))
+        self._episodes.write_rows(*(dict(zip(self._episode_columns, row)) for row in rows))
         for episode in episodes if self._board else ():
             self._scalars("train", episode.t, {"return": episode.score, "length": episode.length})
 
@@ -95,13 +94,13 @@ class Logs:
         ours = dict(zip(OUR_COLUMNS, (stochastic.mean, _stdev(stochastic.returns), greedy.cut, stochastic.cut)))
         ours |= {f"mean_{name}": float(np.mean(some)) for name, some in zip(self._team, greedy.by_agent.values())}
         row = {**statistics, **dict(zip(PFRL_COLUMNS, (*progress, *summary))), **ours}
-        self._scores.write_row(row)
+        self._scores.write_rows(row)
         if self._board:
             self._scalars("eval", progress[0], {"mean": greedy.mean, **ours})
 
     def statistics(self, t: int, seconds: float, statistics: dict[str, Any]) -> None:
         brief = {name: f"{x:.6g}" if isinstance(x, float | np.floating) else x for name, x in statistics.items()}
-        self._statistics.write_row({**brief, "steps": t, "elapsed": round(seconds, 2)})
+        self._statistics.write_rows({**brief, "steps": t, "elapsed": round(seconds, 2)})
         self._scalars("agent", t, statistics)
 
     def sync(self) -> list[int]:

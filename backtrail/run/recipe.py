@@ -1,18 +1,25 @@
 """A run given as text and numbers, as flags and study files give it, and the agent that this makes."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError, did_you_mean
+from backtrail.base.text import is_own
 from backtrail.envs.make import resolve, spaces_of
-from backtrail.nn.seeding import seeded_torch
+from backtrail.envs.saved import as_trained, saved_env, saved_options
+from backtrail.nn.seeding import SeededWeights, seeded_torch
 from backtrail.run import training
-from backtrail.run.config import config_of
-from backtrail.run.loading import AGENTS
+from backtrail.run.config import AGENTS, MACHINE_SETTINGS, arguments_of, config_of, keep_saved_presets, saved_eval_env
+from backtrail.run.distributed import current_group
 from backtrail.run.logs import require_tensorboard
 from backtrail.settings.env import EnvSettings
+from backtrail.settings.fields import merged
 from backtrail.settings.run import RunSettings
 
 ENV_NAMES, RUN_NAMES = ({field.name for field in dataclasses.fields(cls)} for cls in (EnvSettings, RunSettings))
@@ -36,17 +43,25 @@ class Recipe:
         self.env_options = {name: rest.pop(name) for name in ENV_NAMES & rest.keys()}
         self.run = {name: rest.pop(name) for name in RUN_NAMES & rest.keys()}
         self.arguments = rest
+        self.played = self.env  # the name that it has today, if the run is from before that changed
+        self.seed: int | None = None  # the environments', where it is not the agent's
+        self.run_length: int | None = None  # that schedules spread over, where it is not `steps`
         EnvSettings(**self.env_options), RunSettings(**self.run)
 
     def make_agent(self) -> Agent:
         arguments = dict(self.arguments)
         if ":" in str(arguments.get("model", "")):
-            with seeded_torch(arguments.get("seed", 0)):
-                arguments["model"] = resolve(arguments["model"])()
-        return self.cls(*spaces_of(self.env, **self.env_options), **arguments)
+            seed = self.cls.settings_type(seed=arguments.get("seed", 0)).seed
+            make = resolve(arguments["model"])
+            with seeded_torch(seed), SeededWeights(seed):
+                arguments["model"] = make()
+        agent = self.cls(*spaces_of(self.played, **self.env_options), **arguments)
+        if self.run_length is not None:
+            agent.run_length = self.run_length
+        return agent
 
     def train(self, **more: Any) -> training.TrainingResult:
-        settings = {"eval_env": self.eval_env, **self.run, **self.env_options, **more}
+        settings = {"eval_env": self.eval_env, "seed": self.seed, **self.run, **self.env_options, **more}
         return training.train(self.make_agent(), self.env, **settings)
 
     def checked_config(self) -> dict[str, Any]:
@@ -58,4 +73,61 @@ class Recipe:
         if self.eval_env is not None:
             spaces_of(self.eval_env, **self.env_options)
         agent.prepare(run.n_envs)
-        return config_of(agent, self.env, run, options, agent.settings.seed, 1)
+        return config_of(agent, self.env, run, options, agent.settings.seed, 1, self.eval_env)
+
+
+class SavedRecipe(Recipe):
+    """The run in `config`, with the `typed` settings laid over it. With `resume`, the run itself goes on.
+
+    Code of the user's own must be among what is typed: a file never makes us import any.
+    """
+
+    def __init__(self, config: dict[str, Any], path: Path, typed: Mapping[str, Any], resume: bool) -> None:
+        if config["agent"] not in AGENTS:
+            raise UsageError(f"{path} is of a PFRL agent's run, which only the script that made it can train.")
+        env = typed.get("env") or saved_env(config)
+        if env is None:
+            command = f"backtrail train {config['agent']} {config['env'] or 'MODULE:FUNCTION'} ..."
+            raise UsageError(f"{path} is of a run in your own environment. Name it again: {command}")
+        if is_own(config["model"]) and "model" not in typed:
+            raise UsageError(f"{path} is of a run with your own model. Name it again: --model MODULE:FUNCTION.")
+        self._config, self._resume = config, resume
+        saved = {**arguments_of(config), **_machine_settings(config)}
+        if typed.get("agent", config["agent"]) != config["agent"] or not resume:
+            chosen = {"preset", *config["given"]}  # the rest follow in `make_agent`, so that these stay the given ones
+            saved = {name: value for name, value in saved.items() if name in chosen}
+        if not resume:
+            saved |= {name: value for name, value in config["run"].items() if name in RUN_NAMES}
+        resolve(env)
+        options = saved_options(config, {name: typed[name] for name in ENV_NAMES & typed.keys()})
+        eval_env = typed.get("eval_env") or saved_eval_env(config)
+        super().__init__(
+            {"agent": config["agent"], **merged(saved, typed), **options, "env": env, "eval_env": eval_env}
+        )
+        self.played = as_trained(env, config)
+        if resume:
+            self.env = typed.get("env") or config["env"]
+            return
+        self.env = self.played
+        self.seed = None if "seed" in typed else config["run"]["seed"]
+        self.run_length = None if "steps" in typed else config.get("run_length")
+        if config.get("start_step"):
+            warnings.warn(f"The agent of {path} had trained before that run. This one starts afresh.", stacklevel=2)
+        if (ranks := config["run"]["ranks"]) != current_group().size:
+            warnings.warn(f"The run of {path} had {ranks} torchrun rank(s), so this one will differ.", stacklevel=2)
+
+    def make_agent(self) -> Agent:
+        agent = super().make_agent()
+        if not self._resume:
+            keep_saved_presets(agent, self._config)
+            if self.run_length is not None:
+                agent.run_length = self.run_length
+        return agent
+
+
+def _machine_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Those that were chosen, unless they need a GPU that this machine lacks."""
+    chosen = {name: x for name, x in config["settings"].items() if name in MACHINE_SETTINGS and name in config["given"]}
+    kind = str(chosen.get("device")).partition(":")[0]
+    is_absent = (kind == "cuda" and not torch.cuda.is_available()) or (kind == "mps" and not torch.mps.is_available())
+    return {} if is_absent else chosen

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backtrail.base.checks import require_fit
 from backtrail.settings.common import Family
 from backtrail.settings.env import EnvSettings as EnvSettings
 from backtrail.settings.fields import Settings, setting
 
 EPISODE_CAP = 27_000  # 30 minutes of an Atari game
+_BYTES_AN_ENV, _BYTES_AN_EPISODE = 2000, 64  # the least that any takes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,10 @@ class EvalSettings(Settings):
     n_envs: int | None = setting(None, "Episodes played side by side.", low=1)
     seed: int = setting(0, "The seed of the episodes and of the policy's draws.", low=0)
     max_episode_steps: int = setting(EPISODE_CAP, "Stop an evaluation episode after this many steps.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_room(self.n_envs or 1, self.episodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +36,20 @@ class RunSettings(Settings):
     checkpoint_interval: int | Literal["auto"] | None = setting(
         "auto", "Steps between checkpoints. auto spends at most 2% of the time on them. None: only at the end.", low=1
     )
-    threads: int | Literal["auto"] = setting("auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1)
+    threads: int | Literal["auto"] = setting(
+        "auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1, high=1024
+    )
     tensorboard: bool = setting(False, "Also log to TensorBoard, in the run folder.")
     label: str | None = setting(None, "What plots and reports call this run. None: its agent's name.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_room(self.n_envs, self.eval_episodes)
+
+
+def _require_room(n_envs: int, episodes: int) -> None:
+    require_fit(n_envs * _BYTES_AN_ENV, f"{n_envs:,} environments", "Lower n_envs.")
+    require_fit(episodes * _BYTES_AN_EPISODE, f"The scores of {episodes:,} episodes", "Evaluate on fewer.")
 
 
 def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:

@@ -30,7 +30,9 @@ class Record:
 
     def continues(self, old: "Record") -> bool:
         alike = _without(self.given, _FREE) == _without(old.given, _FREE)
-        return (alike or self.resolved == old.resolved) and self.steps >= old.steps
+        spans_the_run = self.resolved.get("run_length") is not None  # its schedules would have run their course
+        is_as_long = self.steps == old.steps if spans_the_run else self.steps >= old.steps
+        return (alike or self.resolved == old.resolved) and is_as_long
 
 
 def study_lock(out: Path) -> filelock.FileLock:
@@ -53,8 +55,7 @@ def check(arm: Arm) -> Record:
     except Exception as error:  # the user's own code, which would fail in the same way in every run of the arm
         raise UsageError(f"{arm} cannot be made: {type(error).__name__}: {error}") from error
     resolved = _without(json.loads(json.dumps(config)), {*_FREE, *_CONFIG_PARTS, "seed"})
-    own = {key: arm.settings.get(key) for key in ("model", "eval_env")}  # which config.json may not spell out
-    return Record(arm.settings, {**resolved, "named": own}, config["run"]["steps"])
+    return Record(arm.settings, {**resolved, "model_name": arm.settings.get("model")}, config["run"]["steps"])
 
 
 def records_in(out: Path) -> dict[Path, Record]:

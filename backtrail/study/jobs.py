@@ -48,6 +48,7 @@ class Process:
 
     def __init__(self, job: Job, side_by_side: int) -> None:
         self.job, self._log = job, job.folder / OUTPUT
+        order = json.dumps({**job.order(), "command": sys.argv})
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -57,7 +58,7 @@ class Process:
         with writing(self._log), open(self._log, "ab") as log:
             self._start = log.tell()
             self.popen = subprocess.Popen(
-                [sys.executable, "-uP", "-m", "backtrail.study.worker", json.dumps(job.order())],
+                [sys.executable, "-uP", "-m", "backtrail.study.worker", order],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -5,6 +5,7 @@ resumed, and can run on several machines, with no database.
 """
 
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,9 @@ def run_trial(
     while trial["state"] == "running":
         steps = stages[len(trial["scores"])]
         try:
-            score = np.mean([_score({**settings, **trial["settings"]}, folder, seed, steps) for seed in seeds])
+            score = np.mean(
+                [_score({**settings, **trial["settings"]}, folder, seed, steps, stages[-1]) for seed in seeds]
+            )
         except NonFiniteError as error:
             trial |= {"state": "diverged", "reason": str(error)}
         else:
@@ -54,9 +57,11 @@ def run_trial(
         shutil.rmtree(checkpoint)
 
 
-def _score(settings: dict[str, Any], folder: Path, seed: int, steps: int) -> float:
+def _score(settings: dict[str, Any], folder: Path, seed: int, steps: int, run_length: int) -> float:
     out = folder / f"seed-{seed}"
-    Recipe(nested({**settings, "seed": seed, "steps": steps})).train(outdir=out, resume=True, progress=False)
+    recipe = Recipe(nested({**settings, "seed": seed, "steps": steps}))
+    recipe.run_length = run_length
+    recipe.train(outdir=out, resume=True, progress=False)
     return final_score(read_runs(out)[0])
 
 
@@ -64,7 +69,16 @@ def _suggest(folder: Path, number: int, space: dict[str, Any]) -> dict[str, Any]
     optuna = import_extra("optuna", "tune")
     sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=derive_seed(number, "trial") % 2**32)
     chosen = _study(folder, space, sampler).ask(_distributions(space)).params
-    return {key: json.loads(chosen[key]) if isinstance(own, list) else chosen[key] for key, own in space.items()}
+    return {
+        key: json.loads(x) if isinstance(own := space[key], list) else _rounded(x, own) for key, x in chosen.items()
+    }
+
+
+def _rounded(value: float, bounds: dict[str, Any]) -> float:
+    """To digits that a paper can print, and enough of them for a narrow range."""
+    low, high = bounds["low"], bounds["high"]
+    digits = 3 + round(math.log10(max(abs(low), abs(high)) / (high - low)))
+    return value if isinstance(value, int) else min(max(float(f"{value:.{digits}g}"), low), high)
 
 
 def _should_prune(folder: Path, trial: dict[str, Any], space: dict[str, Any]) -> bool:

@@ -45,4 +45,6 @@ def main(order: dict[str, Any]) -> int:
 
 if __name__ == "__main__":
     warnings.formatwarning = lambda message, *details, **more: f"warning: {' '.join(str(message).split())}\n"
-    sys.exit(main(json.loads(sys.argv[1])))
+    given = json.loads(sys.argv[1])
+    sys.argv = given.pop("command")  # which the run records
+    sys.exit(main(given))

@@ -209,7 +209,7 @@ def test_a_full_disk_at_any_write_is_named_and_loses_nothing(tmp_path, monkeypat
             run(out, 120, eval_interval=60)
             break
         except bt.BacktrailError as error:
-            assert "No space left" in str(error) and bt.load(out).t == 60
+            assert "No space left" in str(error) and bt.load(out).t >= bt.load(out / "final").t == 60
         monkeypatch.setattr(os, "fsync", fsync)
         run(out, 120, eval_interval=60)
         assert torch.equal(weights(bt.load(out)), weights(alone))

@@ -28,7 +28,7 @@ def test_the_reported_seeds_get_the_best_settings_of_trials_on_others(trained, t
 def test_the_search_finds_a_known_peak_prunes_and_goes_on_with_more_trials(trained, tmp_path, monkeypatch):
     calls = []
 
-    def score(settings, folder, seed, steps):
+    def score(settings, folder, seed, steps, run_length):
         calls.append(seed)
         if settings["lr"] > 0.1:
             raise NonFiniteError("diverged")

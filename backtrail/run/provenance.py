@@ -1,0 +1,60 @@
+"""Where a run came from: its command, its machine, and the commit of the user's code."""
+
+import datetime
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from backtrail.base.machine import usable_cores
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def provenance(own_modules: Iterable[str] = ()) -> dict[str, Any]:
+    """The user's code is where their own parts are, or else their script, or else the working folder."""
+    script = Path(sys.argv[0] if sys.argv else "")
+    is_ours = script.name == "backtrail" or script.resolve().is_relative_to(_PACKAGE)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (*own_modules, "__main__"))
+    folders = [Path(file).resolve().parent for file in files if file]
+    installed = (_PACKAGE, Path(sys.prefix).resolve(), Path(sys.base_prefix, "lib").resolve())
+    own = [folder for folder in folders if not any(map(folder.is_relative_to, installed))]
+    return {
+        "command": shlex.join([*(["backtrail"] if is_ours else ["python", script.name]), *sys.argv[1:]]),
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "hardware": _hardware(),
+        "git": next(filter(None, map(_git, dict.fromkeys([*own, Path.cwd()]))), None),
+    }
+
+
+def _hardware() -> dict[str, Any]:
+    described = Path("/proc/cpuinfo")
+    lines = described.read_text().splitlines() if described.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "system": platform.platform(),
+        "cpu": next(names, None) or platform.processor() or platform.machine(),
+        "cores": usable_cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+    }
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    """It is dirty if a tracked file has changed or a Python file is untracked. Run folders make no difference."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
+
+    try:
+        commit, changed = git("rev-parse", "HEAD").strip(), git("status", "--porcelain", "--untracked-files=no")
+        return {"commit": commit, "dirty": bool(changed or git("ls-files", "--others", "--exclude-standard", ":/*.py"))}
+    except (OSError, subprocess.SubprocessError):  # no git, no repository, or no commit yet
+        return None
