@@ -124,7 +124,7 @@ class OffPolicyAgent(Agent):
         replay = self.replay
         was_open, last_slots = replay.store.awaiting_action.copy(), replay.store.newest_slots
         begins = replay.begin_step(seen)
-        if begins.any():
+        if np.count_nonzero(begins):
             self._note_last_rows(begins & was_open, last_slots)
             actor.reset(begins)
         if self.network.state_size:
@@ -140,7 +140,7 @@ class OffPolicyAgent(Agent):
         replay.end_step(action, self._with_parts(action, outcome) if self._reads_steps else outcome)
         self._has_learned = False
         actor.advance(outcome.reward)
-        if outcome.ended.any():
+        if np.count_nonzero(outcome.ended):
             self._note_last_rows(outcome.ended & ~outcome.terminated, replay.store.newest_slots)
 
     def _with_parts(self, action: np.ndarray, outcome: Outcome) -> Outcome:

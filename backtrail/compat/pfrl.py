@@ -86,7 +86,7 @@ class PlainNetwork(UserNetwork):
 
     def call(self, obs: Any, steps: torch.Size, state: Tensor) -> tuple[Any, Tensor]:
         with _noise_obeyed(self):
-            return self.module(obs), state
+            return self.call_module(obs), state
 
 
 class PfrlRecurrentNetwork(UserNetwork):

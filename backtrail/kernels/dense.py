@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backtrail.kernels.hooks import is_watched
+from backtrail.kernels.hooks import Watch
 
 Tape = list[tuple[np.ndarray, ...]]  # for each layer, what its backward pass needs
 _NONE = np.zeros(0, np.float32)
@@ -44,20 +44,18 @@ class DenseChain:
     ) -> None:
         self.layers, self.features, self.combine = layers, features, combine
         self.parameters = [p for layer in layers for p in layer.parameters()]
-        self._modules = list(owner.modules())
+        modules = list(owner.modules())
+        self._watch = Watch(modules)
+        self._slots = [module._modules or module._parameters for module in modules]
         self._members = self._current_members()
         self._addresses: list[int] = []
 
     def is_usable(self) -> bool:
         """False while PyTorch would do something else: call a hook, or run a layer or weight that was swapped in."""
         members = self._current_members()
-        if (
-            len(members) != len(self._members)
-            or not all(map(operator.is_, members, self._members))
-            or is_watched(self._modules)
-        ):
+        if len(members) != len(self._members) or not all(map(operator.is_, members, self._members)) or self._watch():
             return False
-        if self._addresses != [p.data_ptr() for p in self.parameters]:  # first use, or the module was copied
+        if self._addresses != list(map(Tensor.data_ptr, self.parameters)):  # first use, or the module was copied
             self._bind()
         return True
 
@@ -72,7 +70,11 @@ class DenseChain:
 
     def forward(self, obs: Sequence[Any], tape: Tape | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The output, and the head's input. Ask `is_usable` first."""
-        x = embedding = self.features(obs)
+        return self.run(self.features(obs), tape)
+
+    def run(self, x: np.ndarray, tape: Tape | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """`forward` from the features."""
+        embedding = x
         for kind, weight, _, bias, _, mean, eps in self._plan:
             embedding = x
             kept: tuple[np.ndarray, ...] = (x,)
@@ -86,25 +88,26 @@ class DenseChain:
                 kept, x = (x, scale), x * weight
                 x += bias
             else:
-                x = np.maximum(x, _zeros(x.shape)) if kind is nn.ReLU else np.tanh(x)
+                x = np.maximum(x, filled(x.shape, 0)) if kind is nn.ReLU else np.tanh(x)
                 kept = (x,)
             if tape is not None:
                 tape.append(kept)
         return x if self.combine is None else x.dot(self.combine), embedding
 
     def backward(self, tape: Tape, grad: np.ndarray) -> float:
-        """Set every parameter's gradient from that of the output, and return their joint norm."""
+        """Set every parameter's gradient from that of the output's first rows, and return their joint norm."""
         grad = grad if self.combine is None else grad.dot(self.combine.T)
-        ones = np.ones(len(grad), np.float32)  # a product with these sums the rows
+        rows = len(grad)
+        ones = filled((rows,), 1)  # a product with these sums the rows
         for index in reversed(range(len(tape))):
             (kind, weight, weight_grad, _, bias_grad, mean, _), kept = self._plan[index], tape[index]
             if kind is nn.Linear:
-                (inputs,) = kept
+                inputs = kept[0][:rows]
                 np.dot(grad.T, inputs, out=weight_grad)
                 np.dot(ones, grad, out=bias_grad)
                 grad = grad.dot(weight) if index else grad
             elif kind is nn.LayerNorm:
-                normed, scale = kept
+                normed, scale = kept[0][:rows], kept[1][:rows]
                 np.dot(ones, grad * normed, out=weight_grad)
                 np.dot(ones, grad, out=bias_grad)
                 grad = grad * weight
@@ -113,19 +116,14 @@ class DenseChain:
                 grad -= along
                 grad *= scale
             else:
-                (output,) = kept
+                output = kept[0][:rows]
                 grad = grad * (output > 0 if kind is nn.ReLU else 1 - output * output)
         for parameter, gradient in zip(self.parameters, self._gradients):
             parameter.grad = gradient
         return float(self._flat_gradient.dot(self._flat_gradient)) ** 0.5
 
     def _current_members(self) -> list[object]:
-        members: list[object] = []
-        for module in self._modules:
-            attributes = vars(module)
-            members += attributes["_modules"].values() or attributes["_parameters"].values()
-            members.append(attributes.get("forward"))
-        return members
+        return [member for slots in self._slots for member in slots.values()]
 
     def _bind(self) -> None:
         self._addresses = [p.data_ptr() for p in self.parameters]
@@ -145,7 +143,7 @@ class DenseChain:
                 self._plan.append(_Layer(type(layer)))
 
 
-@functools.lru_cache(16)
-def _zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """NumPy's maximum is several times as fast against an array as against a number."""
-    return np.zeros(shape, np.float32)
+@functools.lru_cache(32)
+def filled(shape: tuple[int, ...], value: float) -> np.ndarray:
+    """A shared constant array. NumPy's maximum is several times as fast against one as against a number."""
+    return np.full(shape, value, np.float32)

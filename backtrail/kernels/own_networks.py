@@ -21,7 +21,7 @@ def first_convolution(module: nn.Module) -> str | None:
 
 def call_skipping_background(module: nn.Module, first: str | None, *arguments: Any) -> Any:
     """`module(*arguments)`, with the part that `first_convolution` named made sparse for its first call."""
-    part = None if first is None or is_traced() else dict(module.named_modules()).get(first)
+    part = None if first is None else dict(module.named_modules()).get(first)
     if part is None or type(part) not in (nn.Sequential, nn.Conv2d) or is_watched([part]):
         return module(*arguments)
     vars(part)["forward"] = functools.partial(_forward, part)

@@ -1,6 +1,5 @@
 """The Q-learner: any head and any target, on transitions or on recurrent windows."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -11,11 +10,11 @@ from backtrail.base.errors import UsageError
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Auxiliary, Learner, UpdateResult
 from backtrail.learners.compilation import compiled
+from backtrail.learners.dense_q import dense_update
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.head import Distribution, Valuation
 from backtrail.learners.target import Backup
-from backtrail.learners.values import DenseValues, Networks, TransitionValues, Values, WindowValues
-from backtrail.nn.device import to_host
+from backtrail.learners.values import Networks, TransitionValues, Values, WindowValues
 from backtrail.nn.network import Network
 from backtrail.ops.td import action_gap, rescale, select
 from backtrail.replay.batch import Batch
@@ -48,24 +47,28 @@ class QLearner(Learner):
         self._is_plain = is_plain and not (auxiliary or settings.value_rescaling or settings.advantage_learning)
 
     def update(self, batch: Batch) -> UpdateResult:
+        if self._is_plain and (result := self._update_in_numpy(batch)):
+            return result
         with self.network.noise.drawn_from(self.rng, learning=True):
-            values = self._values(batch)
+            kind = WindowValues if self.network.state_size else TransitionValues
+            values = kind(self.networks, batch, self.augmentation(len(batch.starts)))
             target = self._target(batch, values)
             action = values.actions_taken()
             losses, priority = self._head_loss(values.online.output, action, target)
             auxiliary = self._auxiliary_losses(batch, values)
         loss = sum(auxiliary.values(), batch.mean(losses))
         q, td_error = values.taken(action, target)
-        grad_norm = self._descend(values, loss, td_error)
+        grad_norm = self._step(loss, batch.t)
         self.head.adapt(self.network.layer, values.online.output, target, self.gradient_step.group)
         return self._result(values, loss, grad_norm, auxiliary, q, td_error, priority)
 
-    def _values(self, batch: Batch) -> Values:
+    def _update_in_numpy(self, batch: Batch) -> UpdateResult | None:
         online, target = self.network.dense, self.target_network.dense
-        kind: type[Values] = WindowValues if self.network.state_size else TransitionValues
-        if self._is_plain and online and target and online.is_usable() and target.is_usable():
-            kind = DenseValues if online.can_differentiate() else kind
-        return kind(self.networks, batch, self.augmentation(len(batch.starts)))
+        if not (online and target and online.is_usable() and target.is_usable() and online.can_differentiate()):
+            return None
+        result = dense_update(online, target, batch, self.settings, self.gradient_step)
+        result.statistics |= self._dormant_share(lambda: result.embedding)
+        return result
 
     def _target(self, batch: Batch, values: Values) -> Distribution:
         """In the units that the head learns."""
@@ -83,12 +86,6 @@ class QLearner(Learner):
                 target = target._replace(atoms=target.atoms - self.settings.advantage_learning * gap[..., None])
         return target
 
-    def _descend(self, values: Values, loss: Tensor, td_error: Tensor) -> float | Tensor:
-        if not isinstance(values, DenseValues):
-            return self._step(loss, values.batch.t)
-        norm = values.backward(to_host(td_error), self.settings.loss == "huber")
-        return self.gradient_step(values.batch.t, norm if math.isfinite(loss) else math.nan)
-
     def _result(
         self,
         values: Values,
@@ -99,8 +96,7 @@ class QLearner(Learner):
         td_error: Tensor,
         priority: Tensor,
     ) -> UpdateResult:
-        batch, embedding = values.batch, values.online.embedding
-        loss = loss.detach() if isinstance(loss, Tensor) else loss
+        batch, embedding, loss = values.batch, values.online.embedding, loss.detach()
         statistics = {
             "average_q": batch.unweighted_mean(q),
             "average_loss": loss,

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backtrail.kernels.dense import Tape
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.head import ActionValues, Distribution, Valuation
 from backtrail.learners.unroll import burn_in, cut, inputs_at
@@ -58,8 +57,7 @@ class Values:
 
     def taken(self, action: Tensor, target: Distribution) -> tuple[Tensor, Tensor]:
         head, settings = self.networks.valuation
-        output = self.online.output
-        found = head.distribution(output.detach() if isinstance(output, Tensor) else output).of(action)
+        found = head.distribution(self.online.output.detach()).of(action)
         q = found._replace(atoms=unrescale(found.atoms)).mean() if settings.value_rescaling else found.mean()
         return q, found.mean() - target.mean()
 
@@ -130,31 +128,3 @@ class WindowValues(Values):
         with self.augmentation.applied(network, obs) as obs:
             output, embedding, _ = network(obs, state, previous)
         return output, embedding
-
-
-class DenseValues(Values):
-    """The same in NumPy arrays, for small dense networks whose only loss is the scalar head's."""
-
-    def __init__(self, networks: Networks, batch: Batch, augmentation: Augmentation) -> None:
-        super().__init__(networks, batch, augmentation)
-        self._tape: Tape = []
-        self.online = self._at(networks.online, slice(1), self._tape)
-
-    def actions_taken(self) -> Any:
-        return self.batch.steps.action[:1]
-
-    def backward(self, td_error: np.ndarray, huber: bool) -> float:
-        """Leave the gradients of the batch's mean TD loss, and return their norm."""
-        dense, action = self.networks.online.dense, self.batch.steps.action[0]
-        assert dense is not None
-        clipped_td_error = np.minimum(np.maximum(td_error, -1), 1) if huber else td_error
-        grad = np.zeros(self.online.output.shape[1:], np.float32)
-        grad[np.arange(len(action)), action] = clipped_td_error * self.batch.host_loss_weight
-        return dense.backward(self._tape, grad)
-
-    def _at(self, network: Network, rows: Rows, tape: Tape | None = None) -> ActionValues:
-        batch, (slots,) = self.batch, self.batch.slots(rows)
-        assert network.dense is not None
-        output, embedding = network.dense.forward(batch.store.read(slots), tape)
-        legal = ~batch.store.columns["illegal"][slots[None]] if batch.masked else None
-        return ActionValues(self.networks.valuation, output[None], embedding[None], legal)

@@ -1,6 +1,7 @@
 """The user's own module, as a torso or as the whole network. docs/your-own.md states the contract."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
+from backtrail.kernels.hooks import is_traced
+from backtrail.kernels.own_networks import call_skipping_background, first_convolution
 from backtrail.nn.cores import Previous
 from backtrail.nn.network import Network, Obs, Output
 from backtrail.nn.noise import Noise
-from backtrail.nn.torsos import blank
+from backtrail.nn.torsos import SkipsBackground, blank
 
 PROBE_STEPS, PROBE_BATCH = 2, 3
 # From what the user's whole network returned for N observations to the output [N, ...] that the agent works with.
@@ -65,7 +68,21 @@ def require_shape(name: str, value: Any, expected: tuple[int | str, ...], hint: 
         raise UsageError(f"Your model's {name} has {found}, where {wanted} is needed. {hint}")
 
 
-class UserTorso(nn.Module):
+class HoldsModule(SkipsBackground):
+    """Calls the user's `module`, with its first convolutions made sparse where they can be."""
+
+    module: nn.Module
+
+    @functools.cached_property
+    def _first_convolution(self) -> str | None:
+        return first_convolution(self.module)
+
+    def call_module(self, *arguments: Any) -> Any:
+        first = self._first_convolution if self.skips_background and not is_traced() else None
+        return call_skipping_background(self.module, first, *arguments)
+
+
+class UserTorso(nn.Module, HoldsModule):
     def __init__(self, module: nn.Module, layout: ObservationLayout) -> None:
         super().__init__()
         self.module, self.layout = module, layout
@@ -74,10 +91,10 @@ class UserTorso(nn.Module):
         self.size = features.shape[1]
 
     def forward(self, obs: Obs) -> Tensor:
-        return self.module(present(self.layout, obs))
+        return self.call_module(present(self.layout, obs))
 
 
-class UserNetwork(Network):
+class UserNetwork(Network, HoldsModule):
     """A plain module, `obs[B] -> output[B, A]`. Its embedding is what goes into its last linear layer."""
 
     state_size = 0
@@ -113,7 +130,7 @@ class UserNetwork(Network):
 
     def call(self, obs: Any, steps: torch.Size, state: Tensor) -> tuple[Any, Tensor]:
         """The module's output for T × B observations, time-major, and its next state."""
-        return self.module(obs), state
+        return self.call_module(obs), state
 
     def _watched(self, obs: Obs, steps: torch.Size, state: Tensor) -> Output:
         seen: list[Tensor] = []
@@ -154,7 +171,7 @@ class UserSequenceNetwork(UserNetwork):
         self.state_size = int(self.module.state_size)  # type: ignore[arg-type]
 
     def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
-        result = self.in_precision(lambda x: self.module(present(self.layout, x), state), obs)
+        result = self.in_precision(lambda x: self.call_module(present(self.layout, x), state), obs)
         if not isinstance(result, tuple) or len(result) != 3:
             raise UsageError("A model with a state_size must return (output, embedding, state).")
         output, embedding, state = result

@@ -83,17 +83,13 @@ class Batch:
     @functools.cached_property
     def loss_weight(self) -> Tensor:
         """[T, B]: each trained step's weight in the loss, with the sampler's weights in it."""
-        return upload(self.host_loss_weight, self.device)
-
-    @functools.cached_property
-    def host_loss_weight(self) -> np.ndarray:
         valid = self.steps.valid[: self.length]
         weight = valid * np.float32(1 / np.count_nonzero(valid))
-        return weight if self.weights is None else weight * self.weights
+        return upload(weight if self.weights is None else weight * self.weights, self.device)
 
     def mean(self, losses: Tensor) -> Tensor:
         """The weighted mean of `losses` [T, B] over the valid steps."""
-        return (losses * (self.loss_weight if isinstance(losses, Tensor) else self.host_loss_weight)).sum()
+        return (losses * self.loss_weight).sum()
 
     def unweighted_mean(self, values: Tensor) -> Tensor:
         if self.length == 1:
@@ -103,6 +99,10 @@ class Batch:
 
     def n_step_returns(self, n: int | None = None) -> NStepReturns:
         """From each trained step, the return over `n` steps, or `n_step`, or as many as the episode has left."""
+        returns, discount, index = self.host_n_step_returns(n)
+        return NStepReturns(upload(returns, self.device), upload(discount, self.device), index)
+
+    def host_n_step_returns(self, n: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         n, steps = n or self.n_step, self.steps
         if n > self.windows.reach:
             raise UsageError(
@@ -115,7 +115,7 @@ class Batch:
         )
         if self.length > 1:
             index += np.arange(self.length)[:, None]
-        return NStepReturns(upload(returns, self.device), upload(discount, self.device), index)
+        return returns, discount, index
 
     def observations(self, rows: Rows) -> tuple[Tensor, ...]:
         """One tensor for each array of an observation, as stored. `rows` is an index, a slice, or indices [..., B]."""

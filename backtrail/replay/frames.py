@@ -18,14 +18,16 @@ BLANK, LOST = -1, -2  # in `back`: a frame of zeros, and a frame that no row hol
 MAX_STACK = 16
 
 
-def require_memory(needed: int, capacity: int, device: torch.device | None) -> None:
+def require_memory(needed: int, capacity: int, device: torch.device | None, most: int = 0) -> None:
+    """`most` is what it may come to need, where that is more. The capacity that is suggested fits even then."""
     on_gpu = device is not None and device.type == "cuda"
     available = torch.cuda.mem_get_info(device)[0] if on_gpu else usable_memory()
     if needed > available:
-        fitting = int(0.7 * capacity * available / needed)
+        fitting = int(0.7 * capacity * available / max(needed, most))
         raise UsageError(
-            f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB, but this {'GPU' if on_gpu else 'machine'} "
-            f"has {available / 1e9:,.1f} GB. Set replay_capacity to {fitting:,} or less."
+            f"A replay of {capacity:,} steps needs {needed / 1e9:,.1f} GB{' or more' if most > needed else ''}, but "
+            f"this {'GPU' if on_gpu else 'machine'} has {available / 1e9:,.1f} GB. "
+            f"Set replay_capacity to {fitting:,} or less."
         )
 
 
@@ -96,6 +98,8 @@ class FrameColumn(Stateful):
             self.pool = saved
 
     def differs_from_last(self, values: np.ndarray) -> np.ndarray:
+        if values.tobytes() == self.last.tobytes():  # the usual case, found in far less time
+            return np.zeros(self.lanes, bool)
         return (values != self.last).reshape(self.lanes, -1).any(1)
 
     def write(self, lanes: np.ndarray | slice, slots: np.ndarray, values: np.ndarray, first: bool) -> None:

@@ -15,12 +15,20 @@ from backtrail.nn.device import upload
 Frames = np.ndarray | torch.Tensor
 SMALLEST_CODED = 1024  # bytes in a frame
 PAGE_FRAMES = 16  # a page's size, in plain frames
+PLACE_BYTES = 16
+BEST_RATIO = 100  # of plain to coded size. The stillest Atari games reach about 25.
 SAMPLE_ROWS, SAMPLE_FRAMES = 100, 2000  # the least from which the size of a full pool is foretold
 MEMORY_SHARE = 0.9  # of the machine's, which a replay may come to take
 
 
 def is_worth_coding(shape: tuple[int, ...], dtype: np.dtype, device: torch.device | None) -> bool:
     return device is None and len(shape) > 1 and math.prod(shape) * np.dtype(dtype).itemsize >= SMALLEST_CODED
+
+
+def least_bytes(shape: tuple[int, ...], dtype: np.dtype, device: torch.device | None) -> int:
+    """What a frame takes at best. What it really takes is known only once some have been seen."""
+    plain = math.prod(shape) * np.dtype(dtype).itemsize
+    return PLACE_BYTES + plain // BEST_RATIO if is_worth_coding(shape, dtype, device) else plain
 
 
 class PlainPool(Stateful):

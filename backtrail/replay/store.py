@@ -1,5 +1,6 @@
 """One time-major ring of raw steps, with a lane for each environment."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.replay.frames import FrameColumn, may_be_stacked, require_memory
+from backtrail.replay.pools import least_bytes
 
 Spec = tuple[tuple[int, ...], Any]  # the shape and dtype of one row
 _ALL = slice(None)
@@ -62,11 +64,16 @@ class Store(Stateful):
         self.size = size = self.rows * lanes
         columns = columns or {}
         stacked = [may_be_stacked(shape, frame_stack) for shape, _ in obs_specs]
-        obs_bytes = sum(_bytes((shape[1:] if once else shape, kind)) for (shape, kind), once in zip(obs_specs, stacked))
+        frames = [(shape[once:], kind) for (shape, kind), once in zip(obs_specs, stacked)]
+        least = [least_bytes(*frame, device) for frame in frames]
         other_bytes = 23 + sum(map(_bytes, columns.values()))
-        require_memory(size * (obs_bytes + (other_bytes if device is None else 0)), capacity, device)
+        on_host = other_bytes if device is None else 0
+        require_memory(size * (sum(least) + on_host), capacity, device, size * (sum(map(_bytes, frames)) + on_host))
 
-        self.obs = [FrameColumn(*spec, size, lanes, once, device) for spec, once in zip(obs_specs, stacked)]
+        self.obs = [
+            FrameColumn(*spec, size, lanes, once, device, reserved=size * (other_bytes + sum(least) - own))
+            for spec, once, own in zip(obs_specs, stacked, least)
+        ]
         self.columns = {name: np.zeros((size, *shape), dtype) for name, (shape, dtype) in columns.items()}
         self.action: np.ndarray = np.zeros(size, np.int32)
         self.reward: np.ndarray = np.zeros(size, np.float32)  # as it is learned from
@@ -118,7 +125,7 @@ class Store(Stateful):
         begins = ~self.awaiting_action
         for column, values in zip(self.obs, obs):
             begins |= column.differs_from_last(values)
-        if begins.any():
+        if np.count_nonzero(begins):
             lanes = np.flatnonzero(begins)
             self._append(lanes, tuple(values[lanes] for values in obs), None)
             self.episode_start[lanes] = self.newest[lanes]
@@ -179,10 +186,10 @@ class Store(Stateful):
 
     def read_trajectory(self, starts: np.ndarray, length: int) -> Steps:
         """The next `length` steps from each of the rows `starts`, as far as its episode is stored."""
-        offsets = np.arange(0, (length + 1) * self.lanes, self.lanes)[:, None]
+        offsets = _offsets(length, self.lanes)
         slots = (starts + offsets) % self.size
         valid = self.has_action[slots[:-1]]
-        if not valid.all():
+        if np.count_nonzero(valid) < valid.size:
             np.logical_and.accumulate(valid, out=valid)
             slots = (starts + np.minimum(offsets, valid.sum(0) * self.lanes)) % self.size
         taken = slots[:-1]
@@ -204,6 +211,11 @@ class Store(Stateful):
         self.age[slots] = 0 if age is None else age
         for column, values in zip(self.obs, obs):
             column.write(lanes, slots, values, first=age is None)
+
+
+@functools.lru_cache(64)
+def _offsets(length: int, lanes: int) -> np.ndarray:
+    return np.arange(0, (length + 1) * lanes, lanes)[:, None]
 
 
 def _bytes(spec: Spec) -> int:

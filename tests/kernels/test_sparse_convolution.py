@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import backtrail as bt
 from backtrail.base.images import resize
 from backtrail.base.observations import ObservationLayout
 from backtrail.kernels import sparse_convolution, tables
@@ -247,3 +248,15 @@ def test_a_module_that_the_user_compiled_runs_as_compiled(passes):
     module, frames = torch.compile(Nested(), backend="eager", fullgraph=True), stacks("Pong") / 255
     assert torch.equal(call_skipping_background(module, first_convolution(module), frames), module(frames))
     assert not passes
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+@pytest.mark.parametrize("kind", ["small", "torso", "whole"])
+def test_agents_use_the_path_unless_told_not_to(kind, fast_paths, passes):
+    model = {"small": "small", "torso": bt.nn.Torso(Nested()), "whole": nn.Sequential(Nested(), nn.Linear(2592, 3))}[
+        kind
+    ]
+    both = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(3)
+    agent = bt.agents.DQN(*both, model=model, precision="fp32", optimization={"fast_paths": fast_paths})
+    agent.q_values(stacks("Pong").numpy())
+    assert bool(passes) == fast_paths

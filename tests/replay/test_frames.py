@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from backtrail.base.errors import UsageError
 from backtrail.base.group import Group
+from backtrail.replay import frames as frames_module
 from backtrail.replay import pools
 from backtrail.replay.frames import FrameColumn
 from backtrail.replay.pools import CodedPool
@@ -138,3 +139,14 @@ def test_frames_that_outgrow_memory_later_are_refused_by_name(monkeypatch):
     column = filled(frames[:300], 4000)
     with pytest.raises(UsageError, match="replay_capacity"):
         go_on(column, frames, 300)
+
+
+def test_a_store_is_refused_at_once_only_if_no_frames_could_fit(monkeypatch):
+    for module in (pools, frames_module):
+        monkeypatch.setattr(module, "usable_memory", lambda: 2e9)
+    screens = [((4, 84, 84), np.uint8)]
+    assert Store(1_000_000, 8, screens).size == 1_000_000
+    with pytest.raises(UsageError, match=r"10.9 GB or more.*replay_capacity to 197,\d\d\d or less"):
+        Store(100_000_000, 8, screens)
+    with pytest.raises(UsageError, match=r"needs 7.1 GB, but"):
+        Store(1_000_000, 8, screens, device=torch.device("cpu"))
