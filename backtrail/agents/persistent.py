@@ -19,6 +19,7 @@ from backtrail.base.group import Group
 from backtrail.base.seeding import stream
 from backtrail.base.state import Stateful
 from backtrail.base.text import OWN, MissingPart, describe, missing_parts_error
+from backtrail.compat.minigrid import with_codes
 from backtrail.explorers import Explorer
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.nn.custom import Torso
@@ -50,6 +51,7 @@ class Persistent(Stateful):
         self.preset = preset
         kept_as_none = settings_in(arguments)  # None is a value for a setting, and leaves a part to the preset
         self.arguments = {name: x for name, x in arguments.items() if x is not None or name in kept_as_none}
+        self.env_statistics: dict[str, dict[str, Any]] = {}  # of the normalising wrappers that it trained behind
         self.rebuild({})
 
     def __getattr__(self, name: str) -> Any:
@@ -99,6 +101,7 @@ class Persistent(Stateful):
         extras = self._extra_files()
         files = {name: module.state_dict() for name, module in self._saved_modules().items()}
         counters = {"t": int(self.t), "updates": self._gradient_step.count, "clock": self._clock.state_dict()}
+        counters |= {"env_statistics": self.env_statistics} if self.env_statistics else {}
         saving.write(
             dirname, self.description() | counters, files | {"optimizer": self.optimizer.state_dict()} | extras
         )
@@ -118,17 +121,19 @@ class Persistent(Stateful):
             {**self._clock.state_dict(), "steps": described.get("t", self.t)} | described.get("clock", {})
         )
         self._gradient_step.count = described.get("updates", self._gradient_step.count)
+        self.env_statistics = described.get("env_statistics", {})
         self._loaded(files)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that training needs to go on as if it had never stopped. It shares the agent's memory."""
-        return {"n_envs": self.n_envs, **super().state_dict()}
+        return {"n_envs": self.n_envs, "env_statistics": self.env_statistics, **super().state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state` that `state_dict` gave, in this release or an earlier one."""
         state = upgraded_state(state, self.settings.clip_rewards)
         if self._lacks_optimizer():
             state = {**state, "gradient_step": {**state["gradient_step"], "optimizer": None}}
+        self.env_statistics = state.get("env_statistics", {})
         self._forget_steps()
         if state["n_envs"]:
             self._training_actor(state["n_envs"])
@@ -197,7 +202,7 @@ class Persistent(Stateful):
                 f"{type(self).__name__} is a single agent, but these are the spaces of a team of {len(observations)}. "
                 "Use QMIX or MADDPG."
             )
-        return spaces.readable(spaces.modernise(observations)), spaces.modernise(actions)
+        return spaces.readable(with_codes(spaces.modernise(observations))), spaces.modernise(actions)
 
     def _family_for(self, settings: AgentSettings) -> Family:
         return family_of(self.observation_space, settings.read_as)

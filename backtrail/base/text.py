@@ -2,17 +2,15 @@
 
 import ast
 import dataclasses
-import importlib
 import inspect
-import os
 import re
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NoReturn
 
 import numpy as np
 
 from backtrail.base.errors import UsageError, did_you_mean
+from backtrail.base.imports import callable_in, import_named
 
 BuiltIn = Mapping[str, type]
 OWN = "own"  # starts the description of a part that no text can bring back
@@ -65,7 +63,8 @@ def parse(text: str, built_in: BuiltIn, kind: str) -> object:
     """The part that `text` describes. Its arguments are literals: only the module that it names is run."""
     name, bracket, rest = (piece.strip() for piece in text.partition("("))
     if ":" in name:
-        make = _imported(name)
+        module_name, _, attribute = name.rpartition(":")
+        make = callable_in(import_named(module_name, name), attribute)
         if not bracket and not isinstance(make, type):
             return make
     elif name in built_in:
@@ -87,20 +86,3 @@ def parse(text: str, built_in: BuiltIn, kind: str) -> object:
 
 def _call(name: str, values: Mapping[str, object]) -> str:
     return f"{name}({', '.join(f'{key}={value!r}' for key, value in values.items())})"
-
-
-def _imported(path: str) -> Callable[..., object]:
-    module_name, _, name = path.partition(":")
-    if os.getcwd() not in sys.path:  # as `python -m` would have it
-        sys.path.append(os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except (ModuleNotFoundError, ValueError, TypeError) as error:
-        raise UsageError(
-            f"Cannot import {module_name!r} for {path!r}: {error}. Run from the folder that holds it."
-        ) from error
-    if not callable(getattr(module, name, None)):
-        raise UsageError(
-            f"The module {module_name} has no class or function {name!r}.{did_you_mean(name, dir(module))}"
-        )
-    return getattr(module, name)

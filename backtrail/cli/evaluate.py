@@ -11,9 +11,10 @@ from backtrail.base.errors import UsageError
 from backtrail.base.files import read_json
 from backtrail.cli.flags import flags_of, given_flags
 from backtrail.explorers import ConstantEpsilonGreedy
-from backtrail.settings.run import EnvSettings, EvalSettings
+from backtrail.settings.env import EnvSettings
+from backtrail.settings.run import EvalSettings
 
-env_option = click.option("--env", help="Play this environment, not the run's own.")
+env_option = click.option("--env", help="Play this environment, not the run's own. The run's options still apply.")
 model_option = click.option("--model", metavar="MODULE:FUNCTION", help="Makes your own network, if the run had one.")
 
 
@@ -35,10 +36,7 @@ def evaluate(
     agent = load_agent(run, best, model)
     config = saved_config(run)
     env, given = own_environment(run, config, env, given)
-    settings = {
-        "max_episode_steps": config.get("run", {}).get("max_episode_steps", EvalSettings.max_episode_steps),
-        **settings,
-    }
+    settings = {**own_settings(config, env), **settings}
 
     from backtrail.run import evaluation
 
@@ -66,17 +64,39 @@ def saved_config(run: Path) -> dict[str, Any]:
     return next((read_json(path) for path in (run / "config.json", run.parent / "config.json") if path.exists()), {})
 
 
-def own_environment(run: Path, config: dict[str, Any], env: str | None, options: dict[str, Any]) -> tuple[str, Any]:
-    """The environment that was asked for or else the run's, and its options."""
-    if env is None:
-        env, options = config.get("env"), {**config.get("env_options", {}), **options}
-        if env is None or ":" in env:  # a file must never choose the code that runs
-            raise UsageError(f"Name the environment of {run}: --env {env or 'ID'}, or --env module:function.")
+def own_environment(run: Path, config: dict[str, Any], env: str | None, given: dict[str, Any]) -> tuple[str, Any]:
+    """The environment that was asked for or else the run's, and the run's options with the given ones over them."""
+    from backtrail.envs.names import resolve
+    from backtrail.envs.saved import as_trained, saved_env, saved_options
+
+    is_another = env is not None and config.get("env") not in (None, env)
+    env = saved_env(config) if env is None else as_trained(env, config)
+    if env is None:  # a file must never choose the code that runs
+        raise UsageError(f"Name the environment of {run}: --env {config.get('env') or 'ID, or --env module:Name'}.")
+    resolve(env)  # the user's module may hold the run's wrappers too
+    options = saved_options(config, given)
+    kept = [f"{name}={value}" for name, value in options.items() if name not in given and _is_set(name, value)]
+    if is_another and kept:
+        click.echo(f"Playing {env} with the run's {', '.join(kept)}.", err=True)
     return env, options
 
 
+def _is_set(name: str, value: object) -> bool:
+    return value not in (getattr(EnvSettings, name), {}, [])
+
+
+def own_settings(config: dict[str, Any], env: str) -> dict[str, Any]:
+    """The run's cap on steps. If it made do with one copy of a simulator, so does its evaluation."""
+    from backtrail.envs.names import is_stock, resolve
+
+    run = config.get("run", {})
+    only_one = run.get("n_envs") == 1 and not is_stock(resolve(env))
+    cap = run.get("max_episode_steps", EvalSettings.max_episode_steps)
+    return {"max_episode_steps": cap, "n_envs": 1 if only_one else None}
+
+
 def load_agent(run: Path, best: bool, model: str | None) -> Any:
-    from backtrail.envs.make import resolve
+    from backtrail.envs.names import resolve
     from backtrail.run.loading import load
 
     if model is not None and ":" not in model:

@@ -7,7 +7,7 @@ import click
 
 from backtrail.cli.evaluate import env_option, load_agent, model_option, own_environment, saved_config
 from backtrail.cli.flags import flags_of, given_flags
-from backtrail.settings.run import EnvSettings
+from backtrail.settings.env import EnvSettings
 
 
 @click.command()

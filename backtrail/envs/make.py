@@ -34,8 +34,8 @@ def make_env(env: Any, n_envs: int | None = None, seed: int = 0, **options: Any)
     """`n_envs` copies of an environment, as a Gymnasium vector environment with autoreset disabled.
 
     `env` is a Gymnasium id, an Atari game's name, a team such as `"mpe2/simple_spread_v4"`, `"module:Name"`, a class
-    or function that makes one environment, one environment, or a ready vector environment. The options are
-    `env_kwargs`, `wrappers`, `sticky`, `flicker`, `frame_stack` and `subprocess`.
+    or function that makes one environment, one environment, or a ready vector environment. `seed` is that of the
+    first reset. The `options` are `env_kwargs`, `wrappers`, `sticky`, `flicker`, `frame_stack` and `subprocess`.
     """
     EvalSettings(n_envs=n_envs, seed=seed)  # checks both
     return open_envs(env, n_envs, seed, EnvSettings(**options), usable_cores())
@@ -44,7 +44,8 @@ def make_env(env: Any, n_envs: int | None = None, seed: int = 0, **options: Any)
 def spaces_of(env: Any, **options: Any) -> tuple[Any, Any]:
     """The observation space and action space of one environment, as agents take them. A team's are dicts by name.
 
-    The options are `make_env`'s. A field that no network can read, such as text, is left out with a warning.
+    `env` and the `options` are `make_env`'s. A field that no network can read, such as text, is left out with a
+    warning.
     """
     envs = make_env(env, **{**options, "subprocess": False})
     if not is_instance(env):

@@ -1,18 +1,15 @@
 """What a name means: a Gymnasium id, a team's id, or `module:Name`."""
 
 import functools
-import importlib
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from backtrail.base.errors import UsageError, did_you_mean, import_extra
+from backtrail.base.imports import callable_in, import_named
 from backtrail.compat.pettingzoo import find_team, is_team_id
 from backtrail.envs.games import find_game, game_names, is_ale, registered
 
@@ -22,30 +19,6 @@ PACKAGES = {"MinAtar/": "minatar", "popgym-": "popgym", "MiniGrid-": "minigrid",
 
 def is_atari(env: object) -> bool:
     return isinstance(env, str) and find_game(env) is not None
-
-
-def import_named(module_name: str, whole: str) -> ModuleType:
-    """A module that the user has named, by its dotted name or as a .py file. It may be in the current folder."""
-    folder = os.getcwd()  # as `python -m` would have it
-    if module_name.endswith(".py") and Path(module_name).is_file():
-        folder, module_name = str(Path(module_name).absolute().parent), Path(module_name).stem
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        return importlib.import_module(module_name)
-    except (ModuleNotFoundError, ValueError, TypeError) as error:
-        raise UsageError(
-            f"Cannot import {module_name!r} for {whole!r}: {error}. Install it, or run from the folder that holds it."
-        ) from error
-
-
-def callable_in(module: ModuleType, name: str) -> Callable[..., Any]:
-    found = getattr(module, name, None)
-    if not callable(found):
-        hint = did_you_mean(name, [*vars(module), *getattr(module, "__all__", ())])
-        where = getattr(module, "__file__", None) or "built in"
-        raise UsageError(f"The module {module.__name__} ({where}) has no class or function {name!r}.{hint}")
-    return found
 
 
 def resolve(env: Any) -> Any:

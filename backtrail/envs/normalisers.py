@@ -35,6 +35,10 @@ class Normalisers:
     def __bool__(self) -> bool:
         return bool(self.names)
 
+    def are_blank(self) -> bool:
+        """Whether observations are normalised, by statistics that have seen nothing yet."""
+        return "obs_rms" in self.names and self.pooled()["obs_rms"]["count"] < 1
+
     def warn_of_hidden_statistics(self) -> None:
         hidden = self._appliers[0](_hiding_statistics) if self._appliers else []
         if hidden:

@@ -19,7 +19,7 @@ from backtrail.settings.env import EnvSettings
 
 # An argument that JSON cannot hold is saved as a dict with one of these keys.
 _LITERAL, _OWN = "python literal", "own"
-_OWN_WRAPPER = "own:"  # before the name of a wrapper that text cannot make again, such as a lambda
+_NAMELESS = (_OWN, "__main__")  # the "modules" of a lambda and of a script's wrapper, which no other process can import
 
 
 def recorded(options: EnvSettings) -> EnvSettings:
@@ -126,7 +126,7 @@ def _recorded_wrapper(wrapper: str | Wrapper) -> str:
     for module in ("gymnasium.wrappers", getattr(function, "__module__", "")):
         if _held_by(module).get(name) is function and _is_literal(kwargs):
             return str(WrapperCall(module, name, (), kwargs))
-    return _OWN_WRAPPER + name.strip("<>")
+    return f"{_OWN}:{name.strip('<>')}"
 
 
 def _held_by(module: str) -> dict[str, Any]:
@@ -135,34 +135,30 @@ def _held_by(module: str) -> dict[str, Any]:
 
 
 def _restored_wrappers(saved: list[str], given: list[str | Wrapper]) -> list[str | Wrapper]:
-    def name_of(text: str) -> tuple[str, str]:
-        call = WrapperCall.parse(text)
-        return call.module, call.name
-
     if len(given) >= len(saved) and not all(isinstance(wrapper, str) for wrapper in given):
         return given
-    unplaced = [(_recorded_wrapper(wrapper), wrapper) for wrapper in given]
+    calls = [WrapperCall.parse(text) for text in saved]
+    unplaced = [(WrapperCall.parse(_recorded_wrapper(wrapper)), wrapper) for wrapper in given]
     placed: list[str | Wrapper] = []
     unnamed = []
-    for text in saved:
-        index = next((i for i, (other, _) in enumerate(unplaced) if name_of(other) == name_of(text)), None)
-        if index is not None:
-            other, wrapper = unplaced.pop(index)
-            placed.append(text if "(" in text and "(" not in other else wrapper)
+    for call in calls:
+        fitting = [i for i, (other, _) in enumerate(unplaced) if other.path == call.path]
+        if not fitting and call.module in _NAMELESS:  # any that the run did not have can stand for it
+            fitting = [i for i, (other, _) in enumerate(unplaced) if other.path not in {had.path for had in calls}]
+        if fitting:
+            other, wrapper = unplaced.pop(fitting[0])
+            is_bare = str(other) == other.path and other.module != _OWN
+            placed.append(str(dataclasses.replace(call, module=other.module, name=other.name)) if is_bare else wrapper)
             continue
-        module, name = name_of(text)
-        found = _held_by(module).get(name)
+        found = _held_by(call.module).get(call.name)
         if not (isinstance(found, type) and issubclass(found, gymnasium.Wrapper)):
-            unnamed.append(text)
-        placed.append(text)
+            unnamed.append(f"--wrapper {'MODULE:NAME' if call.module in _NAMELESS else call.path}")
+        placed.append(str(call))
     if unplaced:
         return given
     if unnamed:
-        flags = " ".join(
-            f"--wrapper {'MODULE:NAME' if t.startswith(_OWN_WRAPPER) else ':'.join(name_of(t))}" for t in unnamed
-        )
         raise UsageError(
             f"The run had the wrappers {', '.join(saved)}, and a run folder never makes Backtrail import code. "
-            f"Name yours again: {flags} (wrappers= in Python)."
+            f"Name yours again: {' '.join(unnamed)} (wrappers= in Python)."
         )
     return placed

@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium import spaces
 
 from backtrail.base.errors import UsageError
+from backtrail.base.imports import callable_in, import_named
 from backtrail.base.seeding import stream
-from backtrail.envs.names import callable_in, import_named
 
 Wrapper = Callable[[Any], Any]
 
@@ -43,9 +43,13 @@ class WrapperCall:
             "environment, as in gymnasium.wrappers:TimeLimit(max_episode_steps=100)."
         )
 
+    @property
+    def path(self) -> str:
+        return f"{self.module}:{self.name}"
+
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
-        return f"{self.module}:{self.name}" + (f"({', '.join(arguments)})" if arguments else "")
+        return self.path + (f"({', '.join(arguments)})" if arguments else "")
 
     def load(self) -> Wrapper:
         wrap = callable_in(import_named(self.module, str(self)), self.name)
@@ -58,7 +62,7 @@ def _call(wrap: Callable[..., Any], call: WrapperCall, env: object) -> object:
     except (TypeError, ValueError, AssertionError, gymnasium.error.Error) as error:
         raise UsageError(
             f"The wrapper {call} cannot wrap {env}: {str(error) or type(error).__name__}. "
-            f"Its arguments are given as {call.module}:{call.name}(name=value)."
+            f"Its arguments are given as {call.path}(name=value)."
         ) from error
 
 

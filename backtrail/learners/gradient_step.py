@@ -57,6 +57,8 @@ class GradientStep(Stateful):
         if self.scheduler is not None and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise UsageError("lr_scheduler must drive the agent's optimiser. Give a function: optimizer -> scheduler.")
         self._sets_lr = is_ours and (callable(self.lr) or self.settings.final_lr_ratio != 1)
+        for group in self.optimizer.param_groups if self._sets_lr else ():
+            group["scheduled_lr"] = group["lr"]
         self._is_plain_adam = (
             optimizer is None and self.settings.fast_paths and type(self.optimizer) is torch.optim.Adam
         )
@@ -129,10 +131,13 @@ class GradientStep(Stateful):
         return float(norm) if norm.is_cpu else norm
 
     def _set_lr(self, t: int) -> None:
+        """A rate that is not the one last scheduled was set by the user, as PFRL's hooks do, and is left alone."""
         lr = self.clock.value(self.lr, t)
         decay = 1 + (self.settings.final_lr_ratio - 1) * min(t / self.settings.lr_decay_steps, 1)
         for group, own, ratio in zip(self.optimizer.param_groups, self._own_lrs, self._lr_ratios):
-            group["lr"] = (own if own is not None else lr if ratio is None else lr * ratio) * decay
+            if group["lr"] == group.get("scheduled_lr", group["lr"]):
+                undecayed = own if own is not None else lr if ratio is None else lr * ratio
+                group["lr"] = group["scheduled_lr"] = undecayed * decay
 
 
 def _kind(group: dict[str, Any]) -> tuple[int, bool, bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,12 +13,15 @@ from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import derive_seed
 from backtrail.envs.base import Envs
 from backtrail.envs.make import is_atari, is_instance, open_envs, size_of
+from backtrail.envs.normalisers import Normalisers
 from backtrail.nn.seeding import seeded_torch
 from backtrail.report.statistics import mean_interval
+from backtrail.report.text import significant
 from backtrail.run.foreign import fitted_to, is_batched, require_agent
 from backtrail.run.player import Player
 from backtrail.run.tuning import threads_for, torch_threads
-from backtrail.settings.run import EPISODE_CAP, EnvSettings, EvalSettings
+from backtrail.settings.env import EnvSettings
+from backtrail.settings.run import EPISODE_CAP, EvalSettings
 
 MOST_SIDE_BY_SIDE = 16
 
@@ -44,10 +48,10 @@ class Evaluation:
         return mean_interval(self.returns)
 
     def __str__(self) -> str:
-        count = len(self.returns)
-        text = f"{self.mean:.2f} over {count} episode{'s' * (count != 1)}"
+        count, (low, high) = len(self.returns), self.interval
+        text = f"{significant(self.mean)} over {count} episode{'s' * (count != 1)}"
         if count > 1:
-            text += " (95% interval {:.2f} to {:.2f})".format(*self.interval)
+            text += f" (95% interval {significant(low, spread=high - low)} to {significant(high, spread=high - low)})"
         return text + (f"; {self.cut} cut at the step cap" if self.cut else "")
 
 
@@ -63,9 +67,11 @@ def evaluate(
     max_episode_steps: int = EPISODE_CAP,
     **env_options: Any,
 ) -> Evaluation:
-    """Play whole episodes with the "greedy" or the "stochastic" policy. Training is not affected.
+    """Play so many whole `episodes` by the `agent`'s "greedy" or "stochastic" `policy`. Training is not affected.
 
-    A stochastic Q-agent has ε = 0.01, or follows `explorer`. `env` and `env_options` are as in `make_env`.
+    A stochastic Q-agent has ε = 0.01, or follows `explorer`. `env` and `env_options` are as in `make_env`. At most
+    `n_envs` copies are open at once. `seed` is that of the episodes and of the policy's draws, and an episode is
+    stopped after `max_episode_steps`.
     """
     require_agent(agent)
     if explorer is not None and policy == "greedy":
@@ -76,13 +82,28 @@ def evaluate(
     )
     options = options_for(agent, env, EnvSettings(**env_options))
     with evaluation_envs(agent, env, settings, options) as envs, torch_threads(threads_for(agent)):
-        return play(fitted_to(agent, envs), envs, settings, explorer)
+        fitted = fitted_to(agent, envs)
+        with normalised_for(agent, envs):
+            return play(fitted, envs, settings, explorer)
+
+
+def normalised_for(agent: Any, envs: Envs) -> contextlib.AbstractContextManager[None]:
+    """Hold the environments' normalising wrappers at the statistics that the agent was trained with."""
+    normalisers, statistics = Normalisers(envs), getattr(agent, "env_statistics", {})
+    if not statistics and getattr(agent, "t", 0) > 0 and normalisers.are_blank():
+        warnings.warn(
+            "This environment normalizes observations by running statistics, which are blank, and the agent has none "
+            "from its training. Train with bt.train, which keeps them, or evaluate on the environment that it knows.",
+            stacklevel=3,
+        )
+    return normalisers.frozen_at(statistics)
 
 
 def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
     """Unless told otherwise, a game stacks as many frames as the agent was made for."""
     shape: tuple[int, ...] = getattr(getattr(agent, "observation_space", None), "shape", None) or ()
-    if options.frame_stack is None and is_atari(env) and shape[1:] == (84, 84):
+    is_stacked = is_atari(env) and "obs_type" not in (options.env_kwargs or {})
+    if options.frame_stack is None and is_stacked and shape[1:] == (84, 84):
         return options.updated({"frame_stack": shape[0]})
     return options
 

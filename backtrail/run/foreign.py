@@ -19,7 +19,8 @@ from backtrail.base.seeding import derive_seed, stream
 from backtrail.base.spaces import TeamSpaces, signature
 from backtrail.compat.pfrl import global_numpy_stream
 from backtrail.envs.base import Envs
-from backtrail.envs.make import spaces_of
+from backtrail.envs.make import spaces_in
+from backtrail.envs.normalisers import Statistics
 from backtrail.explorers import ConstantEpsilonGreedy
 from backtrail.explorers.discrete import EpsilonGreedy
 
@@ -41,7 +42,7 @@ def fitted_to(agent: Any, envs: Envs) -> Any:
         raise UsageError("{} is {}, but the environment is {}. Use {}.".format(type(agent).__name__, *kinds))
     if not isinstance(agent, Agent):
         return ForeignAgent(agent, envs)
-    offered = list(spaces_of(envs))
+    offered = list(spaces_in(envs))
     if isinstance(agent, TeamAgent) and agent.observation_space.state is None:  # it can do without
         offered[0] = TeamSpaces(offered[0])
     for name, theirs in zip(("observation_space", "action_space"), offered):
@@ -49,7 +50,7 @@ def fitted_to(agent: Any, envs: Envs) -> Any:
         if signature(ours) != signature(theirs):
             raise UsageError(
                 f"The agent's {name} is {_brief(ours)}, but the environment's is {_brief(theirs)}. "
-                "Make the agent from bt.spaces_of(env), with the same frame_stack."
+                "Make the agent from bt.spaces_of(env), with the same env_kwargs, wrappers and frame_stack."
             )
     return agent
 
@@ -74,6 +75,14 @@ class ForeignAgent:
         self.agent, self._space, self._actions = agent, envs.observation_space, envs.single_action_space
         self._noise: tuple[EpsilonGreedy, np.random.Generator] | None = None
         self._seen: tuple[Any, list[Any]] = (None, [])
+
+    @property
+    def env_statistics(self) -> Statistics:
+        return getattr(self.agent, "env_statistics", {})
+
+    @env_statistics.setter
+    def env_statistics(self, statistics: Statistics) -> None:
+        self.agent.env_statistics = statistics
 
     def _rows(self, batch: Any) -> list[Any]:
         if batch is not self._seen[0]:  # one step's next observation is the next step's: replay holds it once

@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-    """A finished training episode. `t` is the run's step count at its end, and `score` its unclipped return."""
+    """A finished training episode of `length` steps. `t` is the run's step count at its end.
+
+    `score` is its unclipped return, and in a team `by_agent` has each agent's part of that.
+    """
 
     t: int
     score: float
     length: int
-    by_agent: dict[Any, float]  # in a team, each agent's part of the score
+    by_agent: dict[Any, float]
 
 
 class StopTraining(Exception):
@@ -26,27 +29,35 @@ class StopTraining(Exception):
 
 
 class Hook:
-    """Override what you need. A plain function `(envs, agent, t)` serves as `on_step`, as PFRL's hooks do."""
+    """Override what you need. A plain function `(envs, agent, t)` serves as `on_step`."""
 
     def on_step(self, envs: Any, agent: Any, t: int) -> None:
-        """After each step of the vector of environments."""
+        """After each step of all the `envs`, when the `agent` has made `t` steps in this run."""
 
     def on_update(self, agent: Any, result: "UpdateResult") -> None:
         """After each update of the `agent`, on every rank. `result` is a `bt.parts.UpdateResult`."""
 
     def on_episode(self, agent: Any, episode: Episode) -> None:
-        """After each training episode."""
+        """After each `episode` of the `agent`'s training."""
 
     def on_evaluation(self, agent: Any, t: int, greedy: "Evaluation", stochastic: "Evaluation") -> None:
-        """After each evaluation."""
+        """After the `agent`'s evaluation at step `t`, with its `greedy` and `stochastic` results."""
 
 
-def by_event(hooks: Any) -> dict[str, list[Callable[..., Any]]]:
+def by_event(hooks: Any, step_hooks: Any = ()) -> dict[str, list[Callable[..., Any]]]:
     events: dict[str, list[Callable[..., Any]]] = {name: [] for name in vars(Hook) if name.startswith("on_")}
-    for hook in hooks if isinstance(hooks, Iterable) else [] if hooks is None else [hooks]:
+    for hook in _listed(hooks):
         methods = {name: getattr(hook, name) for name in events if hasattr(hook, name)}
         if isinstance(hook, type) or not (methods or callable(hook)):
             raise UsageError(f"A hook must be a bt.Hook instance or a function (envs, agent, t), not {hook!r}.")
         for name, method in (methods or {"on_step": hook}).items():
             events[name].append(method)
+    events["step_hooks"] = _listed(step_hooks)
+    for hook in events["step_hooks"]:
+        if isinstance(hook, type) or not callable(hook):
+            raise UsageError(f"A step hook must be callable as (env, agent, t), not {hook!r}. A bt.Hook goes in hooks.")
     return events
+
+
+def _listed(hooks: Any) -> list[Any]:
+    return list(hooks) if isinstance(hooks, Iterable) else [] if hooks is None else [hooks]

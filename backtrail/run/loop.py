@@ -17,8 +17,9 @@ from backtrail.base.state import Stateful
 from backtrail.envs.base import Envs
 from backtrail.learners.base import UpdateResult
 from backtrail.nn.seeding import restore_torch_streams, torch_streams
+from backtrail.report.text import significant
 from backtrail.run.checkpoints import Checkpoints
-from backtrail.run.evaluation import Evaluation, play
+from backtrail.run.evaluation import Evaluation, normalised_for, play
 from backtrail.run.folder import save_agent
 from backtrail.run.foreign import ForeignAgent
 from backtrail.run.hooks import Episode, StopTraining
@@ -30,6 +31,7 @@ from backtrail.settings.run import EvalSettings, RunSettings
 
 AUTO_SECONDS, AUTO_SHARE = 30.0, 0.02  # "auto" checkpoints come this often, unless that takes more than this share
 STATISTICS_STEPS = 2000  # between the rows of statistics.csv
+POLICIES = ("greedy", "stochastic")
 SYNC_STEPS = 16  # ranks exchange their episodes, signals and clocks every so many steps of their environments
 
 
@@ -50,6 +52,7 @@ class Loop(Stateful):
     hooks: dict[str, list[Callable[..., Any]]]
     outdir: Path | None
     signals: Signals
+    users_env: Any = None  # for PFRL's step hooks, where the environment was given live
 
     state_fields = ("t", "episodes", "recent", "evaluated_at", "latest", "best", "stopped_short_of", "log_positions")
 
@@ -99,9 +102,9 @@ class Loop(Stateful):
         restore_torch_streams(state)
         self._began, self._checkpointed_at = time.monotonic() - state["elapsed"], self.t
 
-    def place_envs(self, trail: dict[str, Any] | None, warn: bool = True) -> None:
+    def place_envs(self, trail: dict[str, Any] | None, warn: bool = True, progress: bool = False) -> None:
         """Bring the environments back to a point on their trail, or start fresh episodes."""
-        if trail is not None and self.trail.restore(trail):
+        if trail is not None and self.trail.restore(trail, progress):
             return
         if trail is not None and warn:
             warnings.warn(
@@ -119,6 +122,8 @@ class Loop(Stateful):
             if self.group.size == 1 or evaluating or by_steps or self.has_ended or self.trail.taken % SYNC_STEPS == 0:
                 received, by_clock = self._sync_ranks()
                 if not received and self.evaluation_is_due:
+                    if self.has_ended:
+                        self._secure()
                     self._evaluate()
                     received, by_clock = self._sync_ranks()
                 if self.has_ended and not self.evaluation_is_due:
@@ -127,15 +132,26 @@ class Loop(Stateful):
                     self._checkpoint()
                 if received:
                     raise Interrupted(self._how_to_resume(), received)
-            due = (self.t // STATISTICS_STEPS + 1) * STATISTICS_STEPS
+            before, due = self.t, (self.t // STATISTICS_STEPS + 1) * STATISTICS_STEPS
             self.t, episodes = self.trail.step(self.agent, self.t, self.group.size)
             if self.logs is not None and self.t >= min(due, self.settings.steps):
                 self.logs.statistics(self.t, time.monotonic() - self._began, dict(self.agent.get_statistics()))
+            if self.t >= due or not before:  # for a hook that saves the agent
+                self.share_statistics()
             self._unreported += episodes
             if self.group.size == 1:
                 self._report(self._unreported)
             self._call("on_step", self.envs, self.user_agent, self.t)
+            if self.hooks["step_hooks"]:
+                env = self.envs if self.users_env is None else self.users_env
+                for t in range(before + 1, self.t + 1):
+                    self._call("step_hooks", env, self.user_agent, t)
             self.bar.update(self.t, self.recent)
+
+    def share_statistics(self) -> None:
+        """Give the agent those of the normalising wrappers. Call it before saving the agent."""
+        if self.trail.normalisers:
+            self.agent.env_statistics = self.trail.normalisers.pooled()
 
     def on_update(self, agent: Any, result: UpdateResult) -> None:
         self._call("on_update", agent, result)
@@ -191,7 +207,9 @@ class Loop(Stateful):
             if is_best:
                 save_agent(self.agent, self.outdir / "best")
         if not self.has_ended:
-            self.bar.say(f"step {self.t:,}: greedy {greedy.mean:.2f}, stochastic {stochastic.mean:.2f}")
+            self.bar.say(
+                f"step {self.t:,}: greedy {significant(greedy.mean)}, stochastic {significant(stochastic.mean)}"
+            )
         self._call("on_evaluation", self.user_agent, self.t, greedy, stochastic)
 
     def _play_both(self) -> list[Evaluation]:
@@ -200,29 +218,54 @@ class Loop(Stateful):
                 raise _Abandoned
 
         self.bar.update(self.t, self.recent, "evaluating")
-        agent, envs = self.eval_envs()
+        self.share_statistics()
         settings = EvalSettings(
             episodes=self.settings.eval_episodes,
             seed=derive_seed(self.seed, "evaluation", self.t),
             max_episode_steps=self.settings.max_episode_steps,
         )
-        borrowed = self.trail.state_dict() if envs is self.envs else None
+        borrowed = None
         try:
-            return [play(agent, envs, settings.updated({"policy": p}), check=check) for p in ("greedy", "stochastic")]
-        finally:
-            if borrowed is not None:  # retracing is quick only where each episode has its own seed
-                self.place_envs(borrowed if envs.reseed_after is not None else None, warn=False)
+            agent, envs = self.eval_envs()
+            borrowed = self.trail.state_dict() if envs is self.envs else None
+            with normalised_for(agent, envs):
+                results = [play(agent, envs, settings.updated({"policy": p}), check=check) for p in POLICIES]
+        except _Abandoned:
+            self._take_back(borrowed)
+            raise
+        except Exception:
+            if self.group.size == 1:  # the other ranks would not know to join in
+                self._secure(borrowed)
+            raise
+        self._take_back(borrowed)
+        return results
+
+    def _take_back(self, trail: dict[str, Any] | None) -> None:
+        """After an evaluation on the training environments. They can be retraced only if they can be seeded singly."""
+        if trail is not None:
+            self.place_envs(trail if self.envs.reseed_after is not None else None, warn=False)
+
+    def _secure(self, trail: dict[str, Any] | None = None) -> None:
+        """Keep what has been learned, whatever an evaluation does."""
+        if self.checkpoints is None and self.outdir is not None:
+            save_agent(self.agent, self.outdir / "final")
+        elif self._checkpointed_at != self.t:
+            self._checkpoint(trail)
 
     def _checkpoint_is_due_by_steps(self) -> bool:
         interval = self.settings.checkpoint_interval
         return isinstance(interval, int) and self.t // interval > self._checkpointed_at // interval
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, trail: dict[str, Any] | None = None) -> None:
+        """`trail` is the environments' state, if they have since been lent to an evaluation."""
         began, self._checkpointed_at = time.monotonic(), self.t
+        if trail is None:
+            self.share_statistics()
         if self.checkpoints is not None:
             if self.logs is not None:
                 self.log_positions = self.logs.sync()
-            state = {"run": self.state_dict(), "agent": self.agent.state_dict(), "envs": self.trail.state_dict()}
+            envs = trail or self.trail.state_dict()
+            state = {"run": self.state_dict(), "agent": self.agent.state_dict(), "envs": envs}
             self.checkpoints.save({**state, **torch_streams(), "elapsed": began - self._began})
         self._checkpoint_time = time.monotonic() + max(AUTO_SECONDS, (time.monotonic() - began) / AUTO_SHARE)
 

@@ -46,7 +46,7 @@ class Player:
         if agent is not None:
             life_lost = None if lives is None or self._lives is None else self._lives < lives
             reset = self.truncated | (ended[last].all() if last is not None else False)
-            agent.batch_observe(self.obs, reward, terminated, reset, self.mask, life_lost, idle=idle)
+            agent.batch_observe(self.obs, reward, terminated, reset, self.mask, life_lost, idle=idle, info=info)
         self.returns += (reward if idle is None else reward * ~idle).reshape(self.returns.shape)
         self.lengths += 1 if idle is None else ~idle
         return ended

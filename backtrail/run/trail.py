@@ -11,6 +11,7 @@ from backtrail.envs.base import Envs, Seeds
 from backtrail.envs.normalisers import Normalisers, Statistics
 from backtrail.run.hooks import Episode
 from backtrail.run.player import Player
+from backtrail.run.waiting import counted
 
 LONGEST = 65_536  # steps that can be retraced; more than the longest Atari game plus `reseed_after`
 
@@ -74,25 +75,25 @@ class Trail(Stateful):
             state["normalisers"] = {"at_seeding": list(self._at_seeding), "now": now}
         return state
 
-    def restore(self, state: dict[str, Any]) -> bool:
+    def restore(self, state: dict[str, Any], progress: bool = False) -> bool:
         """Retrace the steps to `state`. False if the environments did not end up where they were."""
         self.load_state_dict(state)
         statistics = state.get("normalisers", {"at_seeding": self._at_seeding, "now": []})
         self._at_seeding = list(statistics["at_seeding"]) if self._by_lane else []
-        arrived = self.since_seeding.max() <= LONGEST and self._retrace(state)
+        arrived = self.since_seeding.max() <= LONGEST and self._retrace(state, progress)
         for index, snapshot in enumerate(statistics["now"][: self.normalisers.copies]):
             self.normalisers.restore(index, snapshot)
         return bool(arrived)
 
-    def _retrace(self, state: dict[str, Any]) -> bool:
+    def _retrace(self, state: dict[str, Any], progress: bool) -> bool:
         player, rows, everywhere = self.player, self._needed(), np.ones(self.envs.num_envs, bool)
         self._actions[rows] = np.asarray(state["actions"])
         self._rewind_statistics(everywhere)
         player.reset(self._seeds(everywhere))
         # The environments step together, so each waits, playing anything legal, until its own trail starts.
-        for left, row in zip(range(len(rows) - 1, -1, -1), rows):
-            action = self.envs.from_record(self._actions[row], player.obs, player.mask)
-            starting = self.since_seeding == left
+        for index in counted(len(rows), "Replaying the episodes under way", progress):
+            action = self.envs.from_record(self._actions[rows[index]], player.obs, player.mask)
+            starting = self.since_seeding == len(rows) - 1 - index
             which = player.step(action) | starting
             if which.any():
                 self._rewind_statistics(starting)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,12 @@ from backtrail.base.files import write_json
 from backtrail.base.group import Group
 from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import derive_seed
+from backtrail.base.spaces import is_atari_screen
 from backtrail.compat.pfrl import global_numpy_stream
 from backtrail.envs.base import Envs
-from backtrail.envs.make import is_atari, is_instance, size_of
+from backtrail.envs.make import is_instance, size_of
+from backtrail.envs.names import is_atari, is_stock, resolve
+from backtrail.envs.saved import as_trained, require_same_options, saved_env, saved_options
 from backtrail.nn.seeding import seeded_torch
 from backtrail.run import folder
 from backtrail.run.config import config_of, keep_saved_presets, require_same, upgraded
@@ -31,7 +35,8 @@ from backtrail.run.loop import Loop
 from backtrail.run.progress import ProgressBar
 from backtrail.run.signals import Signals
 from backtrail.run.tuning import keep_freed_memory, threads_for, torch_threads
-from backtrail.settings.run import EnvSettings, EvalSettings, RunSettings, run_preset
+from backtrail.settings.env import EnvSettings
+from backtrail.settings.run import EvalSettings, RunSettings, run_preset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +60,21 @@ def train(
     seed: int | None = None,
     eval_env: Any = None,
     hooks: Any = (),
+    step_hooks: Any = (),
     progress: bool = True,
     **settings: Any,
 ) -> TrainingResult:
-    """Train an agent, ours or PFRL's, for `steps` environment steps, and end with an evaluation.
+    """Train an `agent`, ours or PFRL's, for `steps` environment steps, and end with an evaluation.
 
-    `env` is anything that `make_env` takes. `outdir` gets the run folder, and with `resume` the run in it goes on
-    until it has `steps` in all. `seed` is the environments', and is the agent's unless given. `settings` are the
-    fields of `RunSettings` (`eval_interval`, `eval_episodes`, `checkpoint_interval`, ...) and of `EnvSettings`.
+    `env` is anything that `make_env` takes, and `n_envs` copies of it are stepped side by side. `eval_env` is another
+    to evaluate on. `outdir` gets the run folder, and with `resume` the run in it goes on until it has `steps` in all.
+    `seed` is the environments', and is the agent's unless given. `hooks` are `Hook`s, and `step_hooks` are PFRL's,
+    called as `(env, agent, t)` for every `t`. `progress` shows a bar. `settings` are the fields of `RunSettings`
+    (`eval_interval`, `eval_episodes`, `checkpoint_interval`, ...) and of `EnvSettings` (`env_kwargs`, `wrappers`, ...).
     """
     require_agent(agent)
-    events, group, ours = by_event(hooks), current_group(), isinstance(agent, Agent)
-    out = None if outdir is None else Path(outdir)
+    events, group, ours = by_event(hooks, step_hooks), current_group(), isinstance(agent, Agent)
+    out = None if outdir is None else Path(outdir).absolute()  # a hook or an environment may change directory
     if not ours and (resume or group.size > 1):
         raise UsageError("Only Backtrail's own agents can be resumed or run under torchrun. Leave that out for PFRL's.")
     if resume and out is None:
@@ -80,14 +88,20 @@ def train(
         **settings,
         **{name: value for name, value in dict(steps=steps, n_envs=n_envs).items() if value is not None},
     }
+    name, env = env, as_trained(env, saved)
+    if saved is not None and isinstance(env, str) and env == saved_env(saved):
+        name = saved["env"]  # another name for the same
     run, options = _settings(agent, env, given, saved)
     if seed is None:
         seed = saved["run"]["seed"] if saved else agent.settings.seed if ours else 0
     seed = EvalSettings(seed=seed).seed
-    config = config_of(agent, env, run, options, seed, group.size)
+    config = config_of(agent, name, run, options, seed, group.size)
     if saved is not None and out is not None:
+        require_same_options(saved, options)
         require_same(saved, config, out)
         config = {**saved, "format": config["format"], "run": config["run"]}
+    if reading := _reading_of(agent):
+        config = {**config, "reading": reading}
     if run.tensorboard and require_tensorboard() and out is None:
         raise UsageError("tensorboard=True needs an outdir to write to.")
 
@@ -105,21 +119,23 @@ def train(
             _prepare(agent, envs, group)
             agent.run_length = agent.run_length or agent.t + run.steps
 
+        stock = is_stock(resolve(env))
+        only_one = is_instance(env) or (run.n_envs == 1 and not stock)  # some simulators allow no second copy
+
         @functools.cache
         def eval_envs() -> tuple[Any, Envs]:
-            if eval_env is None and is_instance(env):
+            if eval_env is None and only_one:
                 return fitted, envs
             source, shape = env if eval_env is None else eval_env, EvalSettings(episodes=run.eval_episodes)
-            own = stack.enter_context(
-                evaluation_envs(agent, source, shape, EnvSettings() if is_instance(source) else options)
-            )
+            own = stack.enter_context(evaluation_envs(agent, source, shape, _options_of(source, options)))
             return fitted_to(agent, own), own
 
-        if eval_env is not None and run.eval_interval is not None:
-            eval_envs()  # a fault in it should show now
+        if run.eval_interval is not None and group.rank == 0 and (eval_env is not None or not stock):
+            eval_envs()  # a fault in them should show now
         stack.callback(setattr, agent, "training", agent.training)
         agent.training = True
-        loop = Loop(fitted, envs, eval_envs, run, seed, group, events, out, Signals(patient=group.size > 1))
+        signals, live = Signals(patient=group.size > 1), env if is_instance(env) else None
+        loop = Loop(fitted, envs, eval_envs, run, seed, group, events, out, signals, live)
         if ours and events["on_update"]:
             agent.update_hooks.append(loop.on_update)
             stack.callback(agent.update_hooks.remove, loop.on_update)
@@ -144,24 +160,56 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
     if state is None or not loop.has_ended or loop.evaluation_is_due:
         stack.enter_context(loop.signals)
         if writes is not None:
+            if saved is None:
+                stack.push(functools.partial(_forget_unstarted, loop, writes))
             write_json(writes / "config.json", config)
             names = [name for name, _ in agent.get_statistics()]
             loop.logs = Logs(
                 writes, names, loop.envs.agent_names, loop.log_positions, loop.settings.tensorboard, loop.t
             )
             stack.callback(loop.logs.close)
-        loop.place_envs(state and state["envs"])
+        shown = progress and group.rank == 0
+        loop.trail.normalisers.warn_of_hidden_statistics()
+        if state is None:
+            loop.trail.normalisers.adopt(agent.env_statistics)
+        loop.place_envs(state and state["envs"], progress=shown)
         del state
-        loop.bar = ProgressBar(loop.t, loop.settings.steps, progress and group.rank == 0)
+        loop.bar = ProgressBar(loop.t, loop.settings.steps, shown)
         with contextlib.closing(loop.bar):
+            if "reading" in config:
+                loop.bar.say(config["reading"])
             loop.run()
-    elif writes is not None and folder.is_complete(writes, agent.t):
+    elif writes is not None and folder.is_complete(writes, agent.t) and (writes / "curve.png").exists():
         return
     if writes is not None:
+        (writes / "curve.png").unlink(missing_ok=True)  # so that a run killed from here on is seen to lack it
+        folder.save_agent(agent, writes / "final")
         from backtrail.report.curves import plot  # matplotlib is slow to import, and a run without a folder needs none
 
         plot(writes, writes / "curve.png")
-        folder.save_agent(agent, writes / "final")
+
+
+def _forget_unstarted(loop: Loop, out: Path, kind: type[BaseException] | None, *details: object) -> None:
+    """An environment that fails at its first call leaves no run behind, so the same command works once it is fixed."""
+    if kind is not None and issubclass(kind, Exception) and loop.t == 0:
+        for name in folder.CONTENTS:
+            if (out / name).is_file():
+                (out / name).unlink()
+
+
+def _reading_of(agent: Any) -> str | None:
+    """What the agent has made of the observation space, and what it does to the rewards."""
+    if not isinstance(agent, Agent) or agent.family == "team":
+        return None
+    rewards = " Rewards are clipped to their sign (clip_rewards)." * agent.settings.clip_rewards
+    return f"The observation is read as {agent.layout} (read_as={agent.settings.read_as}).{rewards}"
+
+
+def _options_of(eval_env: Any, options: EnvSettings) -> EnvSettings:
+    """A live environment is taken as it is, but for the wrappers, which a vector of them cannot be given."""
+    if not is_instance(eval_env):
+        return options
+    return EnvSettings(wrappers=None if hasattr(eval_env, "num_envs") else options.wrappers)
 
 
 def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[RunSettings, EnvSettings]:
@@ -180,9 +228,8 @@ def _settings(agent: Any, env: Any, given: dict[str, Any], saved: Any) -> tuple[
         fixed = size_of(env) or (agent.n_envs if ours else None if is_batched(agent) else 1)
         base |= {"n_envs": fixed} if fixed else {}
     run = RunSettings(**{**base, **{name: given[name] for name in run_names if name in given}})
-    options = EnvSettings(
-        **{**(saved["env_options"] if saved else {}), **{n: given[n] for n in env_names if n in given}}
-    )
+    resolve(env)  # the user's module may hold the run's wrappers too
+    options = EnvSettings(**saved_options(saved, {name: given[name] for name in env_names if name in given}))
     return run, options_for(agent, env, options)
 
 
@@ -194,6 +241,13 @@ def _prepare(agent: Agent, envs: Envs, group: Group) -> None:
             )
         if agent.device.type == "cuda":
             torch.cuda.set_device(agent.device)
+    by_preset = agent.settings.clip_rewards and "clip_rewards" not in agent.arguments
+    if by_preset and envs.is_atari is False and is_atari_screen(agent.observation_space):
+        warnings.warn(
+            "The agent took its observation space for Atari's, and clips rewards, but this is no Atari game. Make it "
+            "from bt.spaces_of(env), or say clip_rewards=False or True.",
+            stacklevel=3,
+        )
     agent.require_parts()
     agent.prepare(envs.num_envs, group)
 

@@ -18,7 +18,7 @@ from backtrail.base.seeding import derive_seed
 from backtrail.envs.cameras import filmed
 from backtrail.explorers.discrete import best_legal
 from backtrail.report.panel import Moment, Panel
-from backtrail.run.evaluation import options_for
+from backtrail.run.evaluation import normalised_for, options_for
 from backtrail.run.foreign import fitted_to
 from backtrail.run.player import Player
 from backtrail.run.tuning import threads_for, torch_threads
@@ -64,7 +64,7 @@ def watch(
                     return
                 camera.step(action)
 
-        with agent.eval_mode(policy, seed=derive_seed(seed, "round", 0)):
+        with agent.eval_mode(policy, seed=derive_seed(seed, "round", 0)), normalised_for(agent, camera.envs):
             (_write_mp4 if suffix == ".mp4" else _write_gif)(frames(), file)
         return float(player.scores[0])
 

@@ -151,6 +151,8 @@ def test_minigrid_trains_and_resumes_by_its_id(tmp_path):
         agent = bt.agents.EVA(*bt.spaces_of(name), replay_capacity=1000)
         assert train(agent, name, steps, n_envs=2, outdir=tmp_path, resume=True).steps == steps
     assert list(bt.load(tmp_path).observation_space) == ["direction", "image"]
+    plain = gymnasium.make(name)
+    assert bt.agents.DQN(plain.observation_space, plain.action_space).family == agent.family == "table"
     assert saved_env({"env": name}) == "MiniGrid-Empty-Random-6x6-v0"
 
 
