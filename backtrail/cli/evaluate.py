@@ -1,7 +1,6 @@
 """backtrail evaluate"""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import click
 
 from backtrail.base.errors import UsageError
 from backtrail.base.files import read_json
+from backtrail.cli import series
 from backtrail.cli.flags import flags_of, given_flags
 from backtrail.explorers import ConstantEpsilonGreedy
 from backtrail.settings.env import EnvSettings
@@ -16,6 +16,7 @@ from backtrail.settings.run import EvalSettings
 
 env_option = click.option("--env", help="Play this environment, not the run's own. The run's options still apply.")
 model_option = click.option("--model", metavar="MODULE:FUNCTION", help="Makes your own network, if the run had one.")
+head_option = click.option("--head", metavar="MODULE:NAME(...)", help="Your own head, if the run had one.")
 
 
 @click.command()
@@ -25,52 +26,71 @@ model_option = click.option("--model", metavar="MODULE:FUNCTION", help="Makes yo
 @click.option("--best", is_flag=True, help="Use best/, not final/.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @model_option
+@head_option
 def evaluate(
-    run: Path, env: str | None, epsilon: float | None, best: bool, as_json: bool, model: str | None, **flags: Any
+    run: Path,
+    env: str | None,
+    epsilon: float | None,
+    best: bool,
+    as_json: bool,
+    model: str | None,
+    head: str | None,
+    sweep: str | None,
+    snapshots: bool,
+    out: Path | None,
+    csv: Path | None,
+    **flags: Any,
 ) -> None:
-    """Score the agent of RUN with its greedy and its stochastic policy."""
+    """Score the agent of RUN with its greedy and its stochastic policy, or along a sweep or its snapshots."""
     given = given_flags(flags)
     settings = {name: given.pop(name) for name in list(given) if hasattr(EvalSettings, name)}
     EvalSettings(**settings), EnvSettings(**given)
+    series.require_one_task(sweep, snapshots, best, epsilon, writes=bool(out or csv))
     explorer = None if epsilon is None else ConstantEpsilonGreedy(epsilon)
-    agent = load_agent(run, best, model)
+    agent = None if snapshots else load_agent(run, best, model, head)
     config = saved_config(run)
     env, given = own_environment(run, config, env, given)
-    settings = {**own_settings(config, env), **settings}
+    settings = {**own_settings(config, env), **settings, **given}
 
-    from backtrail.run import evaluation
+    from backtrail.run import evaluation, sweeps
+    from backtrail.run.snapshots import evaluate_snapshots
 
+    if snapshots:
+        out, parts = out or Path("snapshots.png"), dict(model=own_model(model), head=head)
+        curve = evaluate_snapshots(run, env, parts=parts, out=out, csv=csv, explorer=explorer, **settings)
+        return series.show(curve, "step", as_json, [out, csv])
+    if sweep is not None:
+        out, (over, values) = out or Path("sweep.png"), series.parse_sweep(sweep)
+        swept = sweeps.sweep(agent, env, over, values, out=out, csv=csv, **settings)
+        return series.show(swept, over, as_json, [out, csv])
     results = {
-        "greedy": evaluation.evaluate(agent, env, policy="greedy", **settings, **given),
-        "stochastic": evaluation.evaluate(agent, env, policy="stochastic", explorer=explorer, **settings, **given),
+        "greedy": evaluation.evaluate(agent, env, policy="greedy", **settings),
+        "stochastic": evaluation.evaluate(agent, env, policy="stochastic", explorer=explorer, **settings),
     }
     if not as_json:
         return click.echo("\n".join(f"{policy:<12}{result}" for policy, result in results.items()))
-    fields = {
-        policy: {
-            "mean": result.mean,
-            "interval": [x if math.isfinite(x) else None for x in result.interval],
-            **vars(result),
-        }
-        for policy, result in results.items()
-    }
-    click.echo(json.dumps(fields))
+    click.echo(json.dumps({policy: series.fields_of(result) for policy, result in results.items()}))
 
 
+evaluate.params += series.OPTIONS
 evaluate.params += [flag for cls in (EvalSettings, EnvSettings) for flag in flags_of(cls) if flag.name != "policy"]
 
 
 def saved_config(run: Path) -> dict[str, Any]:
-    return next((read_json(path) for path in (run / "config.json", run.parent / "config.json") if path.exists()), {})
+    """Of a run folder, or of the run that holds this saved agent."""
+    run = run.resolve()
+    folders = run, run.parent.parent if run.parent.name == "snapshots" else run.parent
+    return next((read_json(path) for path in (folder / "config.json" for folder in folders) if path.exists()), {})
 
 
 def own_environment(run: Path, config: dict[str, Any], env: str | None, given: dict[str, Any]) -> tuple[str, Any]:
-    """The environment that was asked for or else the run's, and the run's options with the given ones over them."""
+    """The environment that was asked for or else the run evaluated in, and its options with the given ones on top."""
     from backtrail.envs.names import resolve
     from backtrail.envs.saved import as_trained, saved_env, saved_options
+    from backtrail.run.config import saved_eval_env
 
     is_another = env is not None and config.get("env") not in (None, env)
-    env = saved_env(config) if env is None else as_trained(env, config)
+    env = (saved_eval_env(config) or saved_env(config)) if env is None else as_trained(env, config)
     if env is None:  # a file must never choose the code that runs
         raise UsageError(f"Name the environment of {run}: --env {config.get('env') or 'ID, or --env module:Name'}.")
     resolve(env)  # the user's module may hold the run's wrappers too
@@ -95,10 +115,15 @@ def own_settings(config: dict[str, Any], env: str) -> dict[str, Any]:
     return {"max_episode_steps": cap, "n_envs": 1 if only_one else None}
 
 
-def load_agent(run: Path, best: bool, model: str | None) -> Any:
-    from backtrail.envs.names import resolve
+def load_agent(run: Path, best: bool, model: str | None, head: str | None = None) -> Any:
     from backtrail.run.loading import load
+
+    return load(run, best, model=own_model(model), head=head)
+
+
+def own_model(model: str | None) -> Any:
+    from backtrail.envs.names import resolve
 
     if model is not None and ":" not in model:
         raise UsageError(f"--model takes module:function here, not {model!r}. A built-in network needs no flag.")
-    return load(run, best, model=model and resolve(model)())
+    return model and resolve(model)()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from backtrail.cli.evaluate import env_option, load_agent, model_option, own_environment, saved_config
+from backtrail.cli.evaluate import env_option, head_option, load_agent, model_option, own_environment, saved_config
 from backtrail.cli.flags import flags_of, given_flags
 from backtrail.settings.env import EnvSettings
 
@@ -19,6 +19,7 @@ from backtrail.settings.env import EnvSettings
 @click.option("--seed", type=int, default=0, help="The episode's seed.")
 @click.option("--best", is_flag=True, help="Use best/, not final/.")
 @model_option
+@head_option
 def watch(
     run: Path,
     out: Path,
@@ -28,12 +29,13 @@ def watch(
     seed: int,
     best: bool,
     model: str | None,
+    head: str | None,
     **flags: Any,
 ) -> None:
     """Film one episode of RUN's agent, beside its network's and its planner's action values."""
     from backtrail.run import video
 
-    agent = load_agent(run, best, model)
+    agent = load_agent(run, best, model, head)
     env, options = own_environment(run, saved_config(run), env, given_flags(flags))
     score = video.watch(agent, env, out, steps=steps, policy=policy, seed=seed, **options)
     click.echo(f"Wrote {out}. The score at its end is {score:g}.")

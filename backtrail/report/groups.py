@@ -25,7 +25,19 @@ Groups = dict[str, dict[str, list[Run]]]  # by environment, then by label
 # These say where a run went and what it wrote. Every other difference makes another arm.
 _INCIDENTAL = {"seed", "run", "label", "device", "replay_on_device", "subprocess", "threads", "tensorboard"}
 _INCIDENTAL |= {"checkpoint_interval", "snapshot_interval"}
-_NOT_SETTINGS = {"format", "versions", "provenance", "given", "env", "run", "settings", "env_options", "own", "parts"}
+_NOT_SETTINGS = {
+    "format",
+    "versions",
+    "provenance",
+    "given",
+    "env",
+    "run",
+    "settings",
+    "env_options",
+    "own",
+    "parts",
+    "reading",
+}
 _RULES = ("flicker", "sticky", "frameskip", "env_kwargs", "wrappers")
 _NO_PART: tuple[object, ...] = ("none", [], "Scalar()", "NStep()")  # what a run from before there were parts had
 _SPACES = ("observation_space", "action_space")

@@ -28,7 +28,7 @@ AGENTS: dict[str, type[Agent]] = {getattr(agents, name).name: getattr(agents, na
 MACHINE_SETTINGS = ("device", "precision", "replay_on_device")
 _RUN_NAMES = {field.name for field in dataclasses.fields(RunSettings)}
 _FREE = {*MACHINE_SETTINGS, "compile", "subprocess", *_RUN_NAMES} - {"n_envs"}
-_NOT_COMPARED = {"format", "versions", "provenance", "given", "own", "eval_env", "run_length", "start_step"}
+_NOT_COMPARED = {"format", "versions", "provenance", "given", "reading", "own", "eval_env", "run_length", "start_step"}
 
 
 def config_of(
@@ -194,7 +194,7 @@ def saved_eval_env(saved: dict[str, Any] | None) -> str | None:
     if saved is None or named is None:
         return None
     if (env := saved_env({**saved, "env": saved.get("eval_env")})) is None:
-        raise UsageError(f"The run was evaluated in your own {named}. Give it again: --eval-env, or eval_env=.")
+        raise UsageError(f"The run was evaluated in your own {named}. Give it again, as --eval-env or, to play, --env.")
     return env
 
 

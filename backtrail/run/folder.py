@@ -11,7 +11,7 @@ import filelock
 
 from backtrail.agents import saving
 from backtrail.base.errors import BacktrailError, RunExistsError, StorageError, UsageError
-from backtrail.base.files import atomic_folder, read_json, surviving_folder, writing
+from backtrail.base.files import atomic_folder, read_json, surviving_folder, write_json, writing
 from backtrail.base.outputs import run_that_owns
 from backtrail.report.foreign import read_curves
 from backtrail.run.config import read_config
@@ -95,6 +95,12 @@ def steps_logged(outdir: Path) -> int:
     except OSError:
         return 0
     return int(counts[-1]) if counts else 0
+
+
+def relabel(outdir: Path, label: str | None) -> None:
+    config = read_json(outdir / "config.json", ("run",))
+    if config["run"].get("label") != label:
+        write_json(outdir / "config.json", {**config, "run": {**config["run"], "label": label}})
 
 
 def save_snapshot(agent: Any, outdir: Path, t: int) -> None:

@@ -20,7 +20,7 @@ from backtrail.nn.seeding import restore_torch_streams, torch_streams
 from backtrail.report.text import significant
 from backtrail.run.checkpoints import Checkpoints
 from backtrail.run.evaluation import Evaluation, normalised_for, play
-from backtrail.run.folder import save_agent
+from backtrail.run.folder import save_agent, save_snapshot
 from backtrail.run.foreign import ForeignAgent
 from backtrail.run.hooks import Episode, StopTraining
 from backtrail.run.logs import Logs
@@ -127,6 +127,7 @@ class Loop(Stateful):
                     self._evaluate()
                     received, by_clock = self._sync_ranks()
                 if self.has_ended and not self.evaluation_is_due:
+                    self._snapshot()
                     return self._checkpoint()
                 if received or by_steps or by_clock:
                     self._checkpoint()
@@ -146,6 +147,8 @@ class Loop(Stateful):
                 env = self.envs if self.users_env is None else self.users_env
                 for t in range(before + 1, self.t + 1):
                     self._call("step_hooks", env, self.user_agent, t)
+            if (every := self.settings.snapshot_interval) and self.t // every > before // every and not self.has_ended:
+                self._snapshot()
             self.bar.update(self.t, self.recent)
 
     def share_statistics(self) -> None:
@@ -251,6 +254,11 @@ class Loop(Stateful):
             save_agent(self.agent, self.outdir / "final")
         elif self._checkpointed_at != self.t:
             self._checkpoint(trail)
+
+    def _snapshot(self) -> None:
+        if self.settings.snapshot_interval and self.outdir is not None and self.group.rank == 0:
+            self.share_statistics()
+            save_snapshot(self.agent, self.outdir, self.t)
 
     def _checkpoint_is_due_by_steps(self) -> bool:
         interval = self.settings.checkpoint_interval

@@ -1,6 +1,7 @@
 """Agents that are kept along the way, to be evaluated later."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from backtrail.base.errors import NotFoundError, UsageError
 from backtrail.base.files import read_json
 from backtrail.envs.make import resolve
 from backtrail.envs.saved import as_trained, saved_env, saved_options
+from backtrail.run.config import saved_eval_env
 from backtrail.run.evaluation import Evaluation, evaluate
 from backtrail.run.folder import snapshots_in
 from backtrail.run.loading import load
@@ -19,15 +21,15 @@ def evaluate_snapshots(
     run: str | os.PathLike,
     env: Any = None,
     *,
-    model: Any = None,
+    parts: Mapping[str, Any] | None = None,
     out: str | os.PathLike | None = None,
     csv: str | os.PathLike | None = None,
     **settings: Any,
 ) -> dict[int, Evaluation]:
-    """Evaluate each agent that `snapshot_interval` kept in a run's folder, on the same seeds. The keys are their steps.
+    """Evaluate each agent that `snapshot_interval` kept in the folder `run`, on the same seeds. Keys are their steps.
 
-    The environment and its options are the run's unless given, and `model` is as in `load`. `out` saves the curve
-    and `csv` a table. `settings` are `evaluate`'s, such as `episodes` and `policy`.
+    `env` and its options are the run's unless given. `parts` are keywords for `load`, such as your own model. `out`
+    saves the curve and `csv` a table. `settings` are `evaluate`'s, such as `episodes` and `policy`.
     """
     from backtrail.report import series  # matplotlib is slow to import
 
@@ -38,13 +40,13 @@ def evaluate_snapshots(
         )
     series.require_outputs(out, csv)
     config = read_json(Path(run, "config.json"), ("agent", "run"))
-    env = saved_env(config) if env is None else as_trained(env, config)
+    env = (saved_eval_env(config) or saved_env(config)) if env is None else as_trained(env, config)
     if env is None:
         raise UsageError(f"{run} was trained in your own environment. Give it again.")
     resolve(env)
     options = saved_options(config, {name: settings[name] for name in settings if hasattr(EnvSettings, name)})
     settings = {"max_episode_steps": config["run"].get("max_episode_steps", EPISODE_CAP), **settings, **options}
-    results = {steps: evaluate(load(folder, model=model), env, **settings) for steps, folder in folders.items()}
+    results = {steps: evaluate(load(folder, **(parts or {})), env, **settings) for steps, folder in folders.items()}
     policy = settings.get("policy") or ("stochastic" if settings.get("explorer") else "greedy")
     series.write_snapshots(results, str(config["run"].get("label") or config["agent"]), str(run), policy, out, csv)
     return results

@@ -26,9 +26,10 @@ def sweep(
     csv: str | os.PathLike | None = None,
     **settings: Any,
 ) -> dict[float, Evaluation]:
-    """Evaluate an agent at each of these `values` of "epsilon" or of Boltzmann's "temperature", on the same seeds.
+    """Evaluate an `agent` in `env` at each of these `values`, on the same seeds.
 
-    0 is greedy. ε = 1 and an infinite temperature are random, and the default values go from one end to the other.
+    `over` is "epsilon" or Boltzmann's "temperature". 0 is greedy. ε = 1 and an infinite temperature are random, and
+    the default values go from one end to the other.
     `out` saves a figure and `csv` a table. `settings` are `evaluate`'s, such as `episodes`.
     """
     from backtrail.report import series  # matplotlib is slow to import

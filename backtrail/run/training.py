@@ -25,7 +25,7 @@ from backtrail.envs.names import is_atari, is_stock, resolve
 from backtrail.envs.saved import as_trained, require_same_options, saved_env, saved_options
 from backtrail.nn.seeding import seeded_torch
 from backtrail.run import folder
-from backtrail.run.config import config_of, keep_saved_presets, require_same, upgraded
+from backtrail.run.config import config_of, keep_saved_presets, require_same, resumed_config, saved_eval_env, upgraded
 from backtrail.run.distributed import current_group, restarts
 from backtrail.run.evaluation import Evaluation, evaluation_envs, opened, options_for
 from backtrail.run.foreign import fitted_to, is_batched, require_agent
@@ -84,6 +84,7 @@ def train(
     if saved is not None:
         saved = upgraded(saved)
         keep_saved_presets(agent, saved)
+        eval_env = saved_eval_env(saved) if eval_env is None else eval_env
     given = {
         **settings,
         **{name: value for name, value in dict(steps=steps, n_envs=n_envs).items() if value is not None},
@@ -95,15 +96,17 @@ def train(
     if seed is None:
         seed = saved["run"]["seed"] if saved else agent.settings.seed if ours else 0
     seed = EvalSettings(seed=seed).seed
-    config = config_of(agent, name, run, options, seed, group.size)
+    config = config_of(agent, name, run, options, seed, group.size, eval_env)
     if saved is not None and out is not None:
         require_same_options(saved, options)
         require_same(saved, config, out)
-        config = {**saved, "format": config["format"], "run": config["run"]}
+        config = resumed_config(saved, config)
     if reading := _reading_of(agent):
         config = {**config, "reading": reading}
     if run.tensorboard and require_tensorboard() and out is None:
         raise UsageError("tensorboard=True needs an outdir to write to.")
+    if run.snapshot_interval and out is None:
+        raise UsageError("snapshot_interval needs an outdir to keep the snapshots in.")
 
     keep_freed_memory()
     threads = threads_for(agent) if isinstance(run.threads, str) else run.threads
@@ -150,8 +153,9 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
         if saved is None:  # another process may have come and gone since the first look
             _on_rank_zero(group, lambda: folder.saved_config(out, resume=False))
     state = loop.checkpoints.load() if saved is not None and loop.checkpoints is not None else None
-    if state is not None:
-        loop.restore(state)
+    if state is not None and loop.checkpoints is not None:
+        with loop.checkpoints.restoring(state):
+            loop.restore(state)
     elif saved is not None and out is not None and folder.has_final(out):
         raise RunExistsError(
             f"{out} is finished and its checkpoint is gone. Open it with bt.load, or choose another folder."
@@ -179,8 +183,11 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
             if "reading" in config:
                 loop.bar.say(config["reading"])
             loop.run()
-    elif writes is not None and folder.is_complete(writes, agent.t) and (writes / "curve.png").exists():
-        return
+    elif writes is not None:
+        if saved["run"].get("label") != loop.settings.label:
+            folder.relabel(writes, loop.settings.label)
+        elif folder.is_complete(writes, agent.t) and (writes / "curve.png").exists():
+            return
     if writes is not None:
         (writes / "curve.png").unlink(missing_ok=True)  # so that a run killed from here on is seen to lack it
         folder.save_agent(agent, writes / "final")

@@ -36,6 +36,7 @@ class RunSettings(Settings):
     checkpoint_interval: int | Literal["auto"] | None = setting(
         "auto", "Steps between checkpoints. auto spends at most 2% of the time on them. None: only at the end.", low=1
     )
+    snapshot_interval: int | None = setting(None, "Steps between copies of the agent that are kept.", low=1)
     threads: int | Literal["auto"] = setting(
         "auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1, high=1024
     )

@@ -11,6 +11,7 @@ import filelock
 
 from backtrail.base.errors import BacktrailError, UsageError
 from backtrail.base.files import FORMAT, TUNING, read_json, write_json, writing
+from backtrail.run.folder import relabel
 from backtrail.run.recipe import Recipe
 from backtrail.study.file import Arm
 
@@ -87,16 +88,10 @@ def claim_folders(arms: list[Arm], records: list[Record], out: Path) -> list[Pat
         folders, old = folders_for(arms, records, out), records_in(out)
         for folder, record in zip(folders, records):
             if folder not in old or _text(old[folder].given) != _text(record.given):
-                _relabel(folder, record.given.get("label"))
+                for config in folder.glob("seed-*/config.json"):
+                    relabel(config.parent, record.given.get("label"))
                 write_json(folder / RECORD, {"format": FORMAT, **dataclasses.asdict(record)})
     return folders
-
-
-def _relabel(folder: Path, label: str | None) -> None:
-    for path in folder.glob("seed-*/config.json"):
-        config = read_json(path, ("run",))
-        if config["run"].get("label") != label:
-            write_json(path, {**config, "run": {**config["run"], "label": label}})
 
 
 def _new_name(arm: Arm, taken: set[str]) -> str:

@@ -46,7 +46,7 @@ def run_study(
     `study` is a TOML file, or a dict with the same keys. `out` is `runs/` and the file's name, unless given.
     `jobs` runs train side by side: by default, one for each core. `cell` trains only the run with that number,
     counted from 0, as one job of a cluster's array does. `only_tune` stops after the trials of `[tune]`, which are
-    then what `cell` counts. A run that fails stops no other, and is in the result.
+    then what `cell` counts. `progress` shows a bar. A run that fails stops no other, and is in the result.
     """
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise UsageError(f"jobs must be a whole number of at least 1, not {jobs!r}.")

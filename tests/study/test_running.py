@@ -83,3 +83,12 @@ def test_a_process_that_dies_is_reported_and_stops_no_other(tmp_path, capsys):
     assert stop.value.code == 1 and "dying/seed-0 failed: It was ended by the signal" in capsys.readouterr().err
     assert bt.load(tmp_path / "s/dqn-study_envs-sound/seed-0").t == 400
     assert "Failed, and left out: dqn on study_envs:dying" in (tmp_path / "s/report.html").read_text()
+
+
+def test_parts_and_schedules_are_cells_and_a_run_that_a_schedule_spans_is_not_extended(trained):
+    own = ["none", "tests.cli.test_config:halved"]
+    study = {**STUDY, "reward": own, "lr": "Linear(0.01, 0)", "periodic": ["ShrinkAndPerturb(20)"]}
+    result = bt.run_study(study, "s")
+    parts = [json.loads((run / "config.json").read_text())["parts"] for run in result.finished]
+    assert [(some["reward"], len(some["periodic"])) for some in parts] == [("none", 1), ("own halved", 1)]
+    assert not any(job.folder.exists() for job in list_cells({**study, "steps": 80}, "s"))
