@@ -203,9 +203,8 @@ class OffPolicyAgent(Agent):
         size = self.settings.minibatch_size
         for first in range(0, len(times), self._batches_at_once):
             some = times[first : first + self._batches_at_once]
-            starts, weights = self._sample(len(some) * size)
-            for index, t in enumerate(some):
-                batch = self.replay.batch(starts[index * size : (index + 1) * size], weights, t)
+            drawn = self.replay.batch(*self._sample(len(some) * size), some[0])
+            for batch in drawn.split(some) if len(some) > 1 else [drawn]:
                 self._results.append(with_gradients(self.learner.update, batch))
                 if self.device.type == "cpu":  # a GPU's results are fetched when acting has to wait for it anyway
                     self._apply_update_results()

@@ -58,7 +58,7 @@ def find_changes(
         _any_of(pixels, block, line, lines, area)
         _any_of(lines, block, depth, squares, area)
         if depth > 1:
-            _any_of(squares, depth, np.int64(1), lines, area)
+            _any_of(squares, depth, np.int64(1), lines, area)  # type: ignore[arg-type]  # a literal would compile anew
         found = lines if depth > 1 else squares
         for position in range(len(corners)):
             images[count], positions[count] = image + 1, position  # the next one overwrites it, unless it counts

@@ -74,22 +74,23 @@ class DenseChain:
 
     def run(self, x: np.ndarray, tape: Tape | None = None) -> tuple[np.ndarray, np.ndarray]:
         """`forward` from the features."""
-        embedding = x
+        embedding, spent = x, None  # `spent` is x wherever the tape does not hold it, so that it may be overwritten
         for kind, weight, _, bias, _, mean, eps in self._plan:
             embedding = x
             kept: tuple[np.ndarray, ...] = (x,)
             if kind is nn.Linear:
-                x = x.dot(weight.T)
+                x = spent = x.dot(weight.T)
                 x += bias
             elif kind is nn.LayerNorm:
-                x = x - x.dot(mean)
+                x = np.subtract(x, x.dot(mean), out=spent)
                 scale = 1 / np.sqrt(np.vecdot(x, x)[:, None] * mean[0] + eps)
                 x *= scale
-                kept, x = (x, scale), x * weight
+                kept = x, scale
+                x = spent = x * weight
                 x += bias
             else:
-                x = np.maximum(x, filled(x.shape, 0)) if kind is nn.ReLU else np.tanh(x)
-                kept = (x,)
+                x = np.maximum(x, filled(x.shape, 0), out=spent) if kind is nn.ReLU else np.tanh(x, out=spent)
+                kept, spent = (x,), None
             if tape is not None:
                 tape.append(kept)
         return x if self.combine is None else x.dot(self.combine), embedding
@@ -110,17 +111,17 @@ class DenseChain:
                 normed, scale = kept[0][:rows], kept[1][:rows]
                 np.dot(ones, grad * normed, out=weight_grad)
                 np.dot(ones, grad, out=bias_grad)
-                grad = grad * weight
+                grad *= weight
                 along = normed * (np.vecdot(grad, normed)[:, None] * mean[0])
                 grad -= grad.dot(mean)
                 grad -= along
                 grad *= scale
             else:
                 output = kept[0][:rows]
-                grad = grad * (output > 0 if kind is nn.ReLU else 1 - output * output)
+                grad *= output > 0 if kind is nn.ReLU else 1 - output * output
         for parameter, gradient in zip(self.parameters, self._gradients):
             parameter.grad = gradient
-        return float(self._flat_gradient.dot(self._flat_gradient)) ** 0.5
+        return float(self.flat_gradient.dot(self.flat_gradient)) ** 0.5
 
     def _current_members(self) -> list[object]:
         return [member for slots in self._slots for member in slots.values()]
@@ -128,8 +129,8 @@ class DenseChain:
     def _bind(self) -> None:
         self._addresses = [p.data_ptr() for p in self.parameters]
         sizes = [p.numel() for p in self.parameters]
-        self._flat_gradient = np.zeros(sum(sizes), np.float32)
-        pieces = torch.from_numpy(self._flat_gradient).split(sizes)
+        self.flat_gradient = np.zeros(sum(sizes), np.float32)
+        pieces = torch.from_numpy(self.flat_gradient).split(sizes)
         self._gradients: list[Tensor] = [piece.view(p.shape) for piece, p in zip(pieces, self.parameters)]
         arrays = ((p.detach().numpy(), g.numpy()) for p, g in zip(self.parameters, self._gradients))
         self._plan: list[_Layer] = []

@@ -1,44 +1,90 @@
 """The Q-learner's plain update in NumPy, for networks so small that PyTorch's calls take longer than the arithmetic."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from backtrail.kernels.dense import DenseChain, Tape, filled
 from backtrail.learners.base import UpdateResult
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.ops.td import bootstrap_value, td_loss, td_target
+from backtrail.nn.network import Network
+from backtrail.ops.td import bootstrap_value, td_target
 from backtrail.replay.batch import Batch
 from backtrail.settings.q import QSettings
 
 
-def dense_update(
-    online: DenseChain, target: DenseChain, batch: Batch, settings: QSettings, gradient_step: GradientStep
-) -> UpdateResult:
-    """What `QLearner.update` does with the scalar head, the n-step target and no other loss."""
-    returns, discount, bootstrap_index = [only[0] for only in batch.host_n_step_returns()]
-    size, slots, huber = len(returns), batch.steps.slots, settings.loss == "huber"
-    rows = np.arange(size)
-    slots_t = slots[bootstrap_index, rows]
-    x = online.features(batch.store.read(np.concatenate([slots[0], slots_t])))
-    tape: Tape = []
-    q, embedding = online.run(x if settings.double else x[:size], tape)
-    legal_t = ~batch.store.columns["illegal"][slots_t] if batch.masked else None
-    v_t = bootstrap_value(target.run(x[size:])[0], q[size:] if settings.double else None, legal_t)
-    action = batch.steps.action[0]
-    q_tm1, q_target = q[rows, action], td_target(returns, discount, v_t)
+class Block(NamedTuple):
+    """What no update changes, for all the minibatches that were drawn together."""
 
-    ones = filled((size,), 1)  # a product with these is a sum, in less time
-    loss_weight = filled((size,), 1 / size) if batch.weights is None else batch.weights / np.float32(size)
-    td_error = q_tm1 - q_target
-    loss, priority = float(td_loss(q_tm1, q_target, huber).dot(loss_weight)), abs(td_error)
-    grad = np.zeros((size, q.shape[1]), np.float32)
-    grad[rows, action] = loss_weight * (np.copysign(np.minimum(priority, ones), td_error) if huber else td_error)
-    grad_norm = online.backward(tape, grad)
-    grad_norm = float(gradient_step(batch.t, grad_norm if math.isfinite(loss) else math.nan))
-    statistics = dict(
-        average_q=float(q_tm1.dot(ones)) / size, average_loss=loss, td_error_abs=float(priority.dot(ones)) / size
-    )
-    return UpdateResult(
-        batch.t, batch, loss, grad_norm, statistics, td_error[None], priority[None], embedding[None, :size]
-    )
+    batch: Batch
+    x: np.ndarray  # [2, B, F]: the features at the steps themselves, and at their bootstrap rows
+    returns: np.ndarray
+    discount: np.ndarray
+    q_t: np.ndarray
+    legal_t: np.ndarray | None
+
+
+class DenseUpdate:
+    """What `QLearner.update` does with the scalar head, the n-step target and no other loss."""
+
+    def __init__(self, online: Network, target: Network, settings: QSettings, gradient_step: GradientStep) -> None:
+        self.online, self.target, self.settings, self.gradient_step = online, target, settings, gradient_step
+        self._block: Block | None = None
+
+    def __call__(self, batch: Batch) -> UpdateResult | None:
+        """None, with nothing done, where PyTorch must run the networks."""
+        online, target, settings = self.online.dense, self.target.dense, self.settings
+        if not (online and target and online.is_usable() and online.can_differentiate()):
+            return None
+        whole, part = batch.drawn_with or (batch, slice(0, None))
+        if not part.start or self._block is None or self._block.batch is not whole:
+            if not target.is_usable():
+                return None
+            self._block = _block_of(whole, target)
+        _, x, returns, discount, q_t, legal_t = self._block
+        size, action, huber = len(batch.starts), batch.steps.action[0], settings.loss == "huber"
+
+        tape: Tape = []
+        q, embedding = online.run(x[:, part].reshape(2 * size, -1) if settings.double else x[0, part], tape)
+        selector_t = q[size:] if settings.double else None
+        v_t = bootstrap_value(q_t[part], selector_t, None if legal_t is None else legal_t[part])
+        taken = np.arange(0, size * q.shape[1], q.shape[1]) + action
+        q_tm1, q_target = q.take(taken), td_target(returns[part], discount[part], v_t)
+        td_error = q_tm1 - q_target
+        priority, mean = abs(td_error), filled((size,), 1 / size)
+        loss_weight = mean if batch.weights is None else mean * batch.weights
+        clipped_td_error = np.copysign(np.minimum(priority, 1), td_error) if huber else td_error
+        weighted = loss_weight * clipped_td_error
+        loss = float(weighted.dot(td_error)) - 0.5 * float(weighted.dot(clipped_td_error))
+
+        grad = np.zeros((size, q.shape[1]), np.float32)
+        grad.put(taken, weighted)
+        grad_norm = online.backward(tape, grad)
+        grad_norm = self._step(online, batch.t, grad_norm if math.isfinite(loss) else math.nan)
+        statistics = dict(average_q=q_tm1.dot(mean), average_loss=loss, td_error_abs=priority.dot(mean))
+        return UpdateResult(
+            batch.t, batch, loss, grad_norm, statistics, td_error[None], priority[None], embedding[None, :size]
+        )
+
+    def _step(self, online: DenseChain, t: int, norm: float) -> float:
+        """Where clipping by the norm is all that happens to the gradients, it is one product on their flat array."""
+        optimization = self.settings.optimization
+        limit, only_that = (
+            optimization.max_grad_norm,
+            optimization.max_grad_value is None and self.gradient_step.group.size == 1,
+        )
+        if only_that and limit is not None and limit < norm < math.inf:
+            online.flat_gradient *= limit / (norm + 1e-6)
+            self.gradient_step(t, float(limit))
+            return norm
+        return float(self.gradient_step(t, norm))
+
+
+def _block_of(batch: Batch, target: DenseChain) -> Block:
+    returns, discount, bootstrap_index = batch.host_n_step_returns()
+    size, slots = len(batch.starts), batch.steps.slots
+    slots_t = slots[bootstrap_index[0], np.arange(size)]
+    x = target.features(batch.store.read(np.concatenate([slots[0], slots_t]))).reshape(2, size, -1)
+    legal_t = ~batch.store.columns["illegal"][slots_t] if batch.masked else None
+    return Block(batch, x, returns[0], discount[0], target.run(x[1])[0], legal_t)

@@ -10,7 +10,7 @@ from backtrail.base.errors import UsageError
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Auxiliary, Learner, UpdateResult
 from backtrail.learners.compilation import compiled
-from backtrail.learners.dense_q import dense_update
+from backtrail.learners.dense_q import DenseUpdate
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.head import Distribution, Valuation
 from backtrail.learners.target import Backup
@@ -44,10 +44,12 @@ class QLearner(Learner):
         step, unroll = compiled(network.step, wanted), compiled(network.__call__, wanted)
         self.networks = Networks(network, self.target_network, valuation, step, unroll)
         self._head_loss = compiled(head.loss, wanted)
-        self._is_plain = is_plain and not (auxiliary or settings.value_rescaling or settings.advantage_learning)
+        is_plain = is_plain and not (auxiliary or settings.value_rescaling or settings.advantage_learning)
+        self._dense_update = DenseUpdate(network, self.target_network, settings, gradient_step) if is_plain else None
 
     def update(self, batch: Batch) -> UpdateResult:
-        if self._is_plain and (result := self._update_in_numpy(batch)):
+        if self._dense_update and (result := self._dense_update(batch)):
+            result.statistics |= self._dormant_share(lambda: result.embedding)
             return result
         with self.network.noise.drawn_from(self.rng, learning=True):
             kind = WindowValues if self.network.state_size else TransitionValues
@@ -61,14 +63,6 @@ class QLearner(Learner):
         grad_norm = self._step(loss, batch.t)
         self.head.adapt(self.network.layer, values.online.output, target, self.gradient_step.group)
         return self._result(values, loss, grad_norm, auxiliary, q, td_error, priority)
-
-    def _update_in_numpy(self, batch: Batch) -> UpdateResult | None:
-        online, target = self.network.dense, self.target_network.dense
-        if not (online and target and online.is_usable() and target.is_usable() and online.can_differentiate()):
-            return None
-        result = dense_update(online, target, batch, self.settings, self.gradient_step)
-        result.statistics |= self._dormant_share(lambda: result.embedding)
-        return result
 
     def _target(self, batch: Batch, values: Values) -> Distribution:
         """In the units that the head learns."""

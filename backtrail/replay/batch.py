@@ -1,6 +1,7 @@
 """A minibatch: raw steps, as replay holds them."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class Batch:
     update, and `gamma` and `n_step` are those settings' values then.
     """
 
+    drawn_with: "tuple[Batch, slice] | None" = None  # after `split`: the whole batch, and this part of it
+
     def __init__(
         self,
         windows: Windows,
@@ -58,6 +61,16 @@ class Batch:
             self.length = int(self.steps.valid[: windows.length].any(1).sum())
             count = self.length + windows.reach - 1
             self.steps = Steps(self.steps.slots[: count + 1], *(array[:count] for array in self.steps[1:]))
+
+    def split(self, times: range) -> Iterator["Batch"]:
+        """Equal parts of a batch of transitions that nothing has read yet, one for the update at each of `times`."""
+        size = len(self.starts) // len(times)
+        for index, t in enumerate(times):
+            batch, part = object.__new__(Batch), slice(index * size, (index + 1) * size)
+            vars(batch).update(vars(self), t=t, starts=self.starts[part], drawn_with=(self, part))
+            batch.steps = Steps(*[array[:, part] for array in self.steps])
+            batch.weights = None if self.weights is None else self.weights[part]
+            yield batch
 
     @functools.cached_property
     def action(self) -> Tensor:
