@@ -1,4 +1,4 @@
-"""Train EVA on an Atari game, then score the same network with its planning switched off."""
+"""Train the published EVA on an Atari game, then score the same network with its planning switched off."""
 
 import argparse
 
@@ -14,7 +14,8 @@ parser.add_argument("--out", default="runs/eva")
 args = parser.parse_args()
 
 core = {"recurrent": True, "double": True} if args.recurrent else {}
-agent = bt.agents.EVA(*bt.spaces_of(args.env), memory_weight=args.memory_weight, seed=args.seed, **core)
+published = {"memory_weight": args.memory_weight, "planning": {"method": "trajectories"}}
+agent = bt.agents.EVA(*bt.spaces_of(args.env), seed=args.seed, **published, **core)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"with planning     {result.stochastic}")
 print(f"without planning  {bt.evaluate(bt.load(args.out, memory_weight=0), args.env, policy='stochastic')}")

@@ -9,6 +9,7 @@ from torch import Tensor
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.explorers import Explorer
+from backtrail.explorers.discrete import best_legal
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.network import AnyArray, Network
 
@@ -27,6 +28,11 @@ class Decision(NamedTuple):
     mask: np.ndarray | None
     planned_values: np.ndarray | None = None
     output: AnyArray | None = None
+
+    @property
+    def changed(self) -> np.ndarray:
+        """[B]: where the best legal action by `values` is not the network's."""
+        return best_legal(self.values, self.mask) != best_legal(self.network_values, self.mask)
 
 
 class Actor(Stateful):

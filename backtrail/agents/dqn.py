@@ -1,7 +1,9 @@
 """DQN, which turns its settings into the parts of an off-policy agent."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,10 +17,9 @@ from backtrail.agents.off_policy import OffPolicyAgent
 from backtrail.agents.q_actor import Notes, QActor
 from backtrail.agents.q_settings import resolve
 from backtrail.base.actions import DiscreteActions
-from backtrail.base.errors import UsageError
+from backtrail.base.errors import ProtocolError, UsageError
 from backtrail.base.seeding import stream
 from backtrail.explorers import ConstantEpsilonGreedy, Explorer, Greedy
-from backtrail.explorers.discrete import best_legal
 from backtrail.learners.augmentation import NO_AUGMENTATION, Augmentation
 from backtrail.learners.base import UpdateResult
 from backtrail.learners.head import Distribution, Valuation
@@ -26,12 +27,15 @@ from backtrail.learners.q import QLearner
 from backtrail.nn.device import choose_device, to_host
 from backtrail.nn.network import AnyArray
 from backtrail.parts import ImplicitQuantile, NStep, Scalar, Step
-from backtrail.planning.planner import Planner
+from backtrail.planning.planner import Explanation, Planner, Trajectory
+from backtrail.planning.taught import Taught
+from backtrail.planning.trajectory_planner import TrajectoryPlanner
+from backtrail.planning.value_errors import ValueErrors
 from backtrail.replay.episodes import StoredEpisode
 from backtrail.replay.episodic import EpisodicReplay
-from backtrail.replay.replay import Seen
+from backtrail.replay.replay import Outcome, Seen
 from backtrail.replay.store import Spec, Store
-from backtrail.settings.q import QSettings
+from backtrail.settings.q import QSettings, planning_method
 
 STOCHASTIC_EPSILON = 0.01
 ROWS_AT_ONCE = 256  # uniform transitions that are drawn in one call
@@ -87,7 +91,35 @@ class DQN(OffPolicyAgent):
         """
         fresh, output, embedding = self._look(batch_obs)
         q = to_host(self.valuation.q(output))
-        return fresh.planned(q, embedding)[0] if planned else q
+        return fresh.planned(self.layout.encode(batch_obs, self.t), q, embedding)[0] if planned else q
+
+    def explain(self, env_index: int = 0) -> Explanation:
+        """The last `batch_act`'s decision for the environment `env_index`, and the remembered steps behind it.
+
+        Training goes on changing the planner's memory, so ask before the next `batch_observe`.
+        """
+        decision, actor = self.last_decision, self._decider
+        if decision is None or actor is None:
+            raise ProtocolError("There is no decision to explain yet. Call act or batch_act first.")
+        if not isinstance(env_index, int | np.integer) or not 0 <= env_index < actor.lanes:
+            raise UsageError(f"env_index must be a whole number from 0 to {actor.lanes - 1}, not {env_index!r}.")
+        found = self._planner.trajectories(actor.plans, env_index) if self._planner and actor.plans else []
+        network_values, values = decision.network_values[env_index], decision.values[env_index]
+        planned = None if decision.planned_values is None else decision.planned_values[env_index]
+        return Explanation(int(decision.action[env_index]), network_values, planned, values, [*map(self._shown, found)])
+
+    @contextlib.contextmanager
+    def without_planning(self) -> Iterator[None]:
+        """An `eval_mode` that is entered inside this acts on the network's values alone.
+
+        Afterwards `last_decision` is what it was before.
+        """
+        before = self._evaluates_with_planner, self._decision, self._decider
+        self._evaluates_with_planner = False
+        try:
+            yield
+        finally:
+            self._evaluates_with_planner, self._decision, self._decider = before
 
     def return_distribution(self, batch_obs: Any) -> Distribution:
         """Each action's returns at `batch_obs`: NumPy `atoms` in reward units and their `probs`, both [B, A, N].
@@ -99,16 +131,51 @@ class DQN(OffPolicyAgent):
     def _look(self, batch_obs: Any) -> tuple[QActor, AnyArray, AnyArray]:
         obs = self.layout.encode(batch_obs, self.t)
         fresh, actor = self._new_actor(len(obs[0]), stream(0), None, "greedy"), self._actor_in_use
-        output, embedding, _ = (actor if actor is not None and actor.lanes == fresh.lanes else fresh).look(obs)
+        actor = actor if isinstance(actor, QActor) and actor.lanes == fresh.lanes else fresh
+        output, embedding, _ = actor.look(obs)
+        fresh.last_action, fresh.last_reward = actor.last_action, actor.last_reward
+        if self._planner and fresh.plans:
+            self._planner.go_on(fresh.plans, actor.plans, actor.action is not None)
         return fresh, output, embedding
+
+    def _shown(self, trajectory: Trajectory) -> Trajectory:
+        """With the environment's own actions, and its observations if replay has them."""
+        trajectory, ids = trajectory._replace(actions=self._for_env(trajectory.actions)), trajectory.ids
+        if not (self._planner and self._planner.has_frames()):
+            return trajectory
+        store = self.replay.store
+        if (ids < store.oldest_id(store.history)[ids % store.lanes]).any():
+            return trajectory
+        return trajectory._replace(observations=self._nested(store.read(ids % store.size)))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return (
+            state | {"planner": self._planner.state_dict(), "errors": self._errors.state_dict()}
+            if self._planner
+            else state
+        )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._planner and "planner" in state:
+            self._planner.load_state_dict(state["planner"])
+            self._errors.load_state_dict(state["errors"])
+
+    def end_episodes(self) -> None:
+        super().end_episodes()
+        self._errors.cut()
 
     def _build(self, arguments: dict[str, Any]) -> None:
         if not DiscreteActions.suits(self.action_space):
             kind = "is continuous. Use REINFORCE" if isinstance(self.action_space, spaces.Box) else "is not. Flatten it"
             raise UsageError(f"{type(self).__name__} needs a Discrete action space, and {self.action_space} {kind}.")
         self.actions = DiscreteActions(self.action_space)
+        defaults = dict(self.defaults)
+        if defaults.get("memory_weight") and planning_method(self.preset, arguments) == "graph":
+            defaults["memory_weight"] = 1.0  # it changes only the values that it has evidence for
         settings, self.model_given, explorer, parts = resolve(
-            {**self.defaults, **arguments}, self.preset, self.recipe, self.family, self.observation_space
+            defaults | arguments, self.preset, self.recipe, self.family, self.observation_space
         )
         self.settings, self._explorer = settings, self._as_explorer(explorer)
         self.device = choose_device(settings.device)
@@ -131,21 +198,31 @@ class DQN(OffPolicyAgent):
         else:
             self.network.has_modes |= type(head).__module__.partition(".")[0] != "backtrail"
         self.valuation = Valuation(head, settings)
-        self._planner = None
-        if settings.memory_weight:
-            self._planner = Planner(settings, self.network, self.valuation.q, n_actions, self._clock, self.device)
+        self._planner, self._errors = self._make_planner() if settings.memory_weight else None, ValueErrors()
+        self._evaluates_with_planner = True
+        self._decider: QActor | None = None  # who made the last decision
         self._notes = Notes(self.network, self.valuation, self._planner, settings.notes_acting_values)
         plain = not (settings.prioritized or settings.recurrent or parts["sampler"])
         self._batches_at_once = max(ROWS_AT_ONCE // settings.minibatch_size, 1) if plain else 1
         self._assemble(parts, arguments, settings.prioritized)
         self.replay.listeners += [self._planner] if self._planner else []
 
+    def _make_planner(self) -> Planner:
+        valuation, n_actions = self.valuation, self.actions.n
+        if self.settings.planning.method == "trajectories":
+            return TrajectoryPlanner(self.settings, self.network, valuation.q, n_actions, self._clock, self.device)
+        from backtrail.planning.graph_planner import GraphPlanner  # numba takes a while to import
+
+        return GraphPlanner(valuation, n_actions, self.network.state_size > 0, self._clock)
+
     def _make_learner(self) -> QLearner:
         (target,) = self._parts.of("target")
         is_plain = type(self.valuation.head) is Scalar and type(target) is NStep
+        teacher = self._planner.teacher() if self._planner else None
+        target = Taught(target, teacher, self.valuation) if teacher else target
         return QLearner(
             *(self.network, self._gradient_step, self._parts.auxiliary(), self.valuation, target),
-            *(self._augmentation, self._learner_rng, is_plain),
+            *(self._augmentation, self._learner_rng, is_plain, teacher),
         )
 
     def _augmentation(self, count: int) -> Augmentation:
@@ -173,24 +250,48 @@ class DQN(OffPolicyAgent):
 
     def _new_actor(self, lanes: int, rng: np.random.Generator, explorer: Explorer | None, policy: str) -> QActor:
         usual = dict(greedy=Greedy(), stochastic=ConstantEpsilonGreedy(STOCHASTIC_EPSILON), training=self._explorer)
-        if self._planner and policy != "training":
+        planner = self._planner if policy == "training" or self._evaluates_with_planner else None
+        if planner and planner.reads_open_rows and policy != "training":
             self._note_open_rows()
-        own: dict[str, Any] = dict(valuation=self.valuation, planner=self._planner, clock=self._clock)
+        own: dict[str, Any] = dict(valuation=self.valuation, planner=planner, clock=self._clock)
         return QActor(self.network, self.device, lanes, rng, explorer or usual[policy], policy, **own)
+
+    def _act(self, seen: Seen) -> np.ndarray:
+        action, actor = super()._act(seen), self._actor_in_use
+        assert isinstance(actor, QActor)
+        self._decider = actor
+        return action
 
     def _train_act(self, actor: Actor, seen: Seen) -> Decision:
         decision = super()._train_act(actor, seen)
         self._notes.of_decision(self.replay, decision)
         if self._planner:
-            changed = best_legal(decision.values, seen.mask) != best_legal(decision.network_values, seen.mask)
-            self._statistics.add({"planning_changed_action": float(changed.mean())})
+            changed = 0 if decision.values is decision.network_values else int(np.count_nonzero(decision.changed))
+            self._statistics.add({"planning_changed_action": changed / actor.lanes})
+            planned = decision.network_values if decision.planned_values is None else decision.planned_values
+            self._errors.predict(decision.network_values, planned, decision.action)
         return decision
+
+    def _record(self, actor: Actor, outcome: Outcome, steps: int) -> None:
+        store = self.replay.store
+        if not self._planner:
+            return super()._record(actor, outcome, steps)
+        slots = store.newest_slots
+        super()._record(actor, outcome, steps)
+        self._errors.observe(store.reward[slots], outcome.terminal, outcome.ended, outcome.idle)
+        if outcome.terminated.any():
+            terminated = outcome.terminated if outcome.idle is None else outcome.terminated & ~outcome.idle
+            self._planner.on_terminated(store.newest_slots[terminated])
 
     def _acting_statistics(self) -> list[tuple[str, Any]]:
         if not self._planner:
             return super()._acting_statistics()
-        plans = self._actor.plans.plans if isinstance(self._actor, QActor) and self._actor.plans else 0
-        return [*super()._acting_statistics(), ("n_plans", plans), *self._statistics.means(["planning_changed_action"])]
+        return [
+            *super()._acting_statistics(),
+            *self._planner.statistics(self._actor.plans if isinstance(self._actor, QActor) else None),
+            *self._statistics.means(["planning_changed_action"]),
+            *self._errors.means(self._clock.value(self.settings.gamma)),
+        ]
 
     def _nested(self, obs: tuple[Any, ...]) -> Any:
         return self.layout.nest([to_host(x) for x in obs])
@@ -216,14 +317,20 @@ class DQN(OffPolicyAgent):
 
     def _extra_files(self) -> dict[str, Any]:
         files = super()._extra_files()
-        self._note_open_rows()
+        if self._planner and self._planner.reads_open_rows:
+            self._note_open_rows()
         memory = self._planner.saved_memory() if self._planner else None
         return files if memory is None else files | {"memory": memory}
 
     def _loaded(self, files: Mapping[str, Any]) -> None:
         super()._loaded(files)
-        if self._planner:
-            self._planner.load_memory(files.get("memory"))
+        if not self._planner:
+            return
+        memory = files.get("memory")
+        if memory and ("embedding" in memory) != isinstance(self._planner, TrajectoryPlanner):
+            warnings.warn("The saved memory is another planning.method's, so planning starts afresh.", stacklevel=2)
+            memory = None
+        self._planner.load_memory(memory)
 
 
 def _read(head: Any, n_actions: int, returned: Any, noise: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from backtrail.learners.head import ActionValues, Valuation
 from backtrail.learners.unroll import inputs_at
 from backtrail.nn.device import to_host
 from backtrail.nn.network import AnyArray, Network
-from backtrail.planning.planner import Planner
+from backtrail.planning.planner import Planner, Situation
 from backtrail.replay.replay import Replay
 from backtrail.schedules import Clock
 
@@ -28,18 +28,22 @@ class QActor(Actor):
         self.valuation, self.planner, self.clock = valuation, planner, clock
         self.plans = planner.new_plans(self.lanes) if planner else None
 
-    def planned(self, q: np.ndarray, embedding: AnyArray) -> tuple[np.ndarray, np.ndarray | None]:
+    def planned(self, obs: Arrays, q: np.ndarray, embedding: AnyArray) -> tuple[np.ndarray, np.ndarray | None]:
         """`(1 − w)·Q + w·Q_NP`, and the planner's Q_NP if it has any."""
         if self.planner is None or self.plans is None:
             return q, None
-        planned = self.planner.values(self.plans, embedding, self.policy == "training")
+        situation = Situation(obs, q, embedding, self.last_action, self.last_reward)
+        planned = self.planner.values(self.plans, situation, self.policy == "training")
         weight = self.clock.value(self.valuation.settings.memory_weight)
-        return q if planned is None else (1 - weight) * q + weight * planned, planned
+        if planned is None or planned is q:
+            return q, planned
+        return planned if weight == 1 else np.where(planned == q, q, (1 - weight) * q + weight * planned), planned
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
         found = ActionValues(self.valuation, output)
         q = to_host(found.q)
-        values, planned = self.planned(q if self.valuation.settings.cvar == 1 else to_host(found.scores), embedding)
+        scores = q if self.valuation.settings.cvar == 1 else to_host(found.scores)
+        values, planned = self.planned(obs, scores, embedding)
         return Decision(self.explorer.select_actions(t, values, self.rng, mask), q, values, mask, planned, output)
 
 
@@ -84,10 +88,11 @@ class Notes:
     def _rows(
         self, replay: Replay, slots: np.ndarray, output: AnyArray, embedding: AnyArray, action: np.ndarray | None
     ) -> None:
+        q = to_host(self.valuation.q(output))
         if self.keeps_values:
-            self._values(replay, slots, to_host(self.valuation.q(output)), action)
+            self._values(replay, slots, q, action)
         if self.planner:
-            self.planner.on_rows(slots, embedding)
+            self.planner.on_rows(slots, q, embedding)
 
     def _values(self, replay: Replay, slots: np.ndarray, q: np.ndarray, action: np.ndarray | None) -> None:
         columns = replay.store.columns

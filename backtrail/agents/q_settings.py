@@ -15,7 +15,7 @@ from backtrail.explorers import Greedy
 from backtrail.learners.head import Head
 from backtrail.parts import NStep, Prioritized, Scalar, Uniform
 from backtrail.settings.common import PARTS, Family
-from backtrail.settings.q import QSettings, q_preset
+from backtrail.settings.q import QSettings, planning_method, q_preset
 from backtrail.settings.recipes import recipe_preset
 
 
@@ -39,7 +39,7 @@ def resolve(
     _, chosen = layered(QSettings(), layers)
     parts = {kind: read_parts(kind, arguments.get(kind, chosen.get(kind))) for kind in PARTS}
     parts["head"], parts["target"] = parts["head"] or [Scalar()], parts["target"] or [NStep()]
-    layers += [_giving_way(model, parts), _implied_by_sampler(parts, given)]
+    layers += [_giving_way(model, parts), _implied_by_sampler(parts, given), _planning(preset, parts, given)]
     usual, chosen = layered(QSettings(), layers)
     settings = usual.overridden(given)
     if settings.recurrence.period == usual.recurrence.period and settings.period > settings.sequence_length:
@@ -61,6 +61,13 @@ def _giving_way(model: Model | None, parts: dict[str, list[Any]]) -> dict[str, A
     if not parts["head"][0].is_scalar:
         layer |= dict(priorities={"initial": "max"}, loss="huber")
     return layer
+
+
+def _planning(preset: str, parts: dict[str, list[Any]], given: dict[str, Any]) -> dict[str, Any]:
+    """A target that the user chose is left as it is, unless they also ask the planner to teach."""
+    method = planning_method(preset, given)
+    keeps_target = method == "graph" and type(parts["target"][0]) is not NStep
+    return {"planning": {"method": method} | ({"teach": 0.0} if keeps_target else {})}
 
 
 def _implied_by_sampler(parts: dict[str, list[Any]], given: dict[str, Any]) -> dict[str, bool]:

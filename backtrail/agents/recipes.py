@@ -20,7 +20,11 @@ class RecurrentDQN(DQN):
 
 
 class EVA(DQN):
-    """DQN with `memory_weight=0.4`: it acts on values adjusted by planning in replay (Hansen et al. 2018)."""
+    """DQN that plans backwards through its replay.
+
+    The quick preset plans on a graph of equal states, with `memory_weight=1`. The paper preset, or
+    `planning={"method": "trajectories"}`, gives EVA as published (Hansen et al. 2018), with `memory_weight=0.4`.
+    """
 
     name = "eva"
     defaults: ClassVar[dict[str, Any]] = {"memory_weight": 0.4}

@@ -8,6 +8,7 @@ import numpy as np
 from backtrail.kernels.dense import DenseChain, Tape, filled
 from backtrail.learners.base import UpdateResult
 from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.target import Teacher
 from backtrail.nn.network import Network
 from backtrail.ops.td import bootstrap_value, td_target
 from backtrail.replay.batch import Batch
@@ -28,8 +29,16 @@ class Block(NamedTuple):
 class DenseUpdate:
     """What `QLearner.update` does with the scalar head, the n-step target and no other loss."""
 
-    def __init__(self, online: Network, target: Network, settings: QSettings, gradient_step: GradientStep) -> None:
+    def __init__(
+        self,
+        online: Network,
+        target: Network,
+        settings: QSettings,
+        gradient_step: GradientStep,
+        teacher: Teacher | None,
+    ) -> None:
         self.online, self.target, self.settings, self.gradient_step = online, target, settings, gradient_step
+        self.teacher = teacher
         self._block: Block | None = None
 
     def __call__(self, batch: Batch) -> UpdateResult | None:
@@ -47,10 +56,16 @@ class DenseUpdate:
 
         tape: Tape = []
         q, embedding = online.run(x[:, part].reshape(2 * size, -1) if settings.double else x[0, part], tape)
-        selector_t = q[size:] if settings.double else None
-        v_t = bootstrap_value(q_t[part], selector_t, None if legal_t is None else legal_t[part])
+        taught = self.teacher(batch, q[None, :size]) if self.teacher else None
+        if taught and taught.is_whole:
+            q_target = taught.values[0]
+        else:
+            selector_t = q[size:] if settings.double else None
+            v_t = bootstrap_value(q_t[part], selector_t, None if legal_t is None else legal_t[part])
+            q_target = td_target(returns[part], discount[part], v_t)
+            q_target = q_target + taught.shift(q_target)[0] if taught else q_target
         taken = np.arange(0, size * q.shape[1], q.shape[1]) + action
-        q_tm1, q_target = q.take(taken), td_target(returns[part], discount[part], v_t)
+        q_tm1 = q.take(taken)
         td_error = q_tm1 - q_target
         priority, mean = abs(td_error), filled((size,), 1 / size)
         loss_weight = mean if batch.weights is None else mean * batch.weights

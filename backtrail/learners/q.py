@@ -13,7 +13,7 @@ from backtrail.learners.compilation import compiled
 from backtrail.learners.dense_q import DenseUpdate
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.head import Distribution, Valuation
-from backtrail.learners.target import Backup
+from backtrail.learners.target import Backup, Teacher
 from backtrail.learners.values import Networks, TransitionValues, Values, WindowValues
 from backtrail.nn.network import Network
 from backtrail.ops.td import action_gap, rescale, select
@@ -21,7 +21,7 @@ from backtrail.replay.batch import Batch
 
 
 class QLearner(Learner):
-    """`is_plain` says that the head and the target are the built-in scalar and n-step ones."""
+    """`is_plain` says that the head and the target are the built-in scalar and n-step ones, apart from a `teacher`."""
 
     statistic_names = ("average_q", "average_loss", "grad_norm", "td_error_abs", "dormant_share")
     first_statistics = 2
@@ -36,6 +36,7 @@ class QLearner(Learner):
         augmentation: Callable[[int], Augmentation],
         rng: np.random.Generator,
         is_plain: bool,
+        teacher: Teacher | None = None,
     ) -> None:
         super().__init__(network, gradient_step, auxiliary)
         self.head, self.settings = head, settings = valuation
@@ -45,7 +46,9 @@ class QLearner(Learner):
         self.networks = Networks(network, self.target_network, valuation, step, unroll)
         self._head_loss = compiled(head.loss, wanted)
         is_plain = is_plain and not (auxiliary or settings.value_rescaling or settings.advantage_learning)
-        self._dense_update = DenseUpdate(network, self.target_network, settings, gradient_step) if is_plain else None
+        self._dense_update = (
+            DenseUpdate(network, self.target_network, settings, gradient_step, teacher) if is_plain else None
+        )
 
     def update(self, batch: Batch) -> UpdateResult:
         if self._dense_update and (result := self._dense_update(batch)):

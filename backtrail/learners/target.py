@@ -1,7 +1,9 @@
 """What a target is."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +38,26 @@ class Backup(NamedTuple):
         probs = torch.full_like(atoms, 1 / atoms.shape[-1]) if probs is None else probs
         probs = probs * weights.reshape(*weights.shape, *[1] * (atoms.ndim - weights.ndim))
         return Distribution(atoms.movedim(0, -2).flatten(-2), probs.movedim(0, -2).flatten(-2))
+
+
+class TaughtValues(NamedTuple):
+    """A planner's `values` [T, B] of the steps that it `knows`, and their `share` of the target."""
+
+    values: np.ndarray
+    knows: np.ndarray
+    share: float
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether nothing is left for the usual target to say."""
+        return self.share == 1 and bool(self.knows.all())
+
+    def shift(self, usual: np.ndarray) -> np.ndarray:
+        """What to add to the `usual` targets."""
+        return (self.values - usual) * self.knows * np.float32(self.share)
+
+
+Teacher = Callable[[Batch, np.ndarray], TaughtValues | None]  # is also given the online network's values [T, B, A]
 
 
 class Target(Part):

@@ -1,1 +1,1 @@
-"""EVA: the neighbour index, the trajectory planner and the value buffer."""
+"""The planners: on a graph of equal states, or along the nearest trajectories as in EVA."""

@@ -1,148 +1,110 @@
-"""EVA (Hansen et al. 2018): plan backwards along remembered trajectories."""
+"""What a planner is."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from backtrail.base.checks import require_fit
-from backtrail.base.errors import UsageError
+from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.learners.base import UpdateResult
-from backtrail.learners.unroll import outputs_along
-from backtrail.nn.device import to_host, upload
-from backtrail.nn.network import AnyArray, Network
-from backtrail.ops.planning import trajectory_backup
-from backtrail.planning.memory import Keys, Memory
-from backtrail.planning.value_buffer import ValueBuffer
+from backtrail.learners.target import Teacher
+from backtrail.nn.network import AnyArray
 from backtrail.replay.replay import Replay
-from backtrail.replay.store import Spec, Steps
-from backtrail.schedules import Clock
-from backtrail.settings.q import QSettings
-
-FRESH_AT_ONCE = 16  # trajectories whose frames are encoded in one pass
+from backtrail.replay.store import Spec
 
 
-class Plans(Stateful):
-    """What one actor has planned."""
+class Situation(NamedTuple):
+    """Where an actor's B environments are, and what the network makes of that. The last action is −1 at a start."""
 
-    state_fields = ("buffer", "wait", "plans")
+    obs: Arrays
+    q: np.ndarray
+    embedding: AnyArray
+    last_action: np.ndarray
+    last_reward: np.ndarray
 
-    def __init__(self, buffer: ValueBuffer) -> None:
-        self.buffer = buffer
-        self.wait = 0  # steps until the next plan
-        self.plans = 0
+
+class Trajectory(NamedTuple):
+    """Remembered steps that a value was backed up along. Each field has a row for each step.
+
+    `ids` are the steps' ids in replay, and `values` the backed-up values of their `actions`. A step stands for
+    `counts` equal ones, whose mean reward is in `rewards`. `observations` are those that the actions were taken at,
+    or None if replay no longer has them all, as after `bt.load`.
+    """
+
+    ids: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    values: np.ndarray
+    counts: np.ndarray
+    observations: Any = None
 
 
-class Planner:
-    """Owns the memory of embeddings, and hears of steps and updates. `q_of` reads the network's output."""
+class Explanation(NamedTuple):
+    """One environment's last decision: its `action`, and the `network_values`, `planned_values` and `values` [A].
 
-    def __init__(
-        self,
-        settings: QSettings,
-        network: Network,
-        q_of: Callable[[Tensor], Tensor],
-        n_actions: int,
-        clock: Clock,
-        device: torch.device,
-    ) -> None:
-        if network.readout is None:
-            raise UsageError(
-                "EVA needs the action values to follow from one last layer, and your model's do not. "
-                "Pass its body as model=bt.nn.Torso(module), or give it a `head`."
-            )
-        self.settings, self.gamma, self.clock = settings.planning, settings.gamma, clock
-        self.network, self.q_of, self.n_actions, self.device = network, q_of, n_actions, device
-        self.keys = Keys(network.embedding_size, self.settings.key_size)
-        self._replay: Replay | None = None
-        self._own: Memory | None = None  # over replay's store
-        self._loaded: Memory | None = None  # planned on from `load_memory` until training has steps of its own
+    `values` were acted on. `trajectories` are the remembered steps behind `planned_values`. With no planner, or none
+    that knows anything yet, those are None and there are no trajectories.
+    """
 
-    @property
-    def memory(self) -> Memory | None:
-        return self._loaded or self._own
+    action: int
+    network_values: np.ndarray
+    planned_values: np.ndarray | None
+    values: np.ndarray
+    trajectories: list[Trajectory]
+
+
+class Planner(Stateful):
+    """Owns its memory, and hears of steps and updates. What one actor has planned is in that actor's `plans`."""
+
+    reads_open_rows = False  # whether evaluation and saving need the rows that await an action to be valued
 
     def columns(self) -> dict[str, Spec]:
         """What replay must keep for each row."""
-        return self.keys.columns()
+        raise NotImplementedError
 
     def attach(self, replay: Replay) -> None:
-        self._replay, self._own, self._loaded = replay, Memory(replay.store, self.keys), None
+        """Replay has a new, empty store."""
+        raise NotImplementedError
 
-    def on_rows(self, slots: np.ndarray, embedding: AnyArray) -> Tensor:
-        """The network has valued these rows of replay. Returns their keys."""
-        assert self._own is not None
-        return self._own.write(slots, embedding)
+    def new_plans(self, lanes: int) -> Any:
+        raise NotImplementedError
+
+    def go_on(self, plans: Any, other: Any, has_acted: bool) -> None:
+        """Let new `plans` look on from where an actor's are. If that `has_acted`, its step is not yet observed."""
+
+    def values(self, plans: Any, situation: Situation, training: bool) -> np.ndarray | None:
+        """The planned values [B, A] for one step, or None. In `training`, the situation is replay's newest rows."""
+        raise NotImplementedError
+
+    def trajectories(self, plans: Any, lane: int) -> list[Trajectory]:
+        """Those behind the last `values` of one environment."""
+        raise NotImplementedError
+
+    def has_frames(self) -> bool:
+        """Whether the ids that it remembers are those of today's replay."""
+        raise NotImplementedError
+
+    def on_rows(self, slots: np.ndarray, q: np.ndarray, embedding: AnyArray) -> None:
+        """The network has valued these rows of replay, outside acting."""
+        raise NotImplementedError
+
+    def on_terminated(self, slots: np.ndarray) -> None:
+        """These rows of replay are the last of episodes that terminated."""
 
     def on_update(self, result: UpdateResult) -> None:
-        """Renew the embeddings that the update has computed anyway."""
-        batch = result.batch
-        store, starts = batch.store, batch.starts
-        held = batch.steps.valid[: batch.length] & (starts >= store.oldest_id()[starts % store.lanes])
-        self.on_rows(batch.steps.slots[: batch.length][held], result.embedding[held])
+        """Called after each update."""
 
-    def new_plans(self, lanes: int) -> Plans:
-        settings, width = self.settings, self.keys.size + self.n_actions + 1
-        rows = settings.buffer_size + 4 * settings.trajectories * settings.length
-        fix = "Lower planning.buffer_size, planning.trajectories or planning.length."
-        require_fit(4 * lanes * rows * width, f"Planning for {lanes} environments", fix)
-        return Plans(ValueBuffer(lanes, settings.buffer_size, self.keys.size, self.n_actions))
+    def teacher(self) -> Teacher | None:
+        """What gives the learner its planned targets, if anything does."""
+        return None
 
-    def values(self, plans: Plans, embedding: AnyArray, training: bool) -> np.ndarray | None:
-        """Q_NP [B, A] for one step of every environment, after a new plan if one is due. None if there is none yet.
-
-        In `training`, the embeddings are those of replay's newest rows.
-        """
-        if training and self._replay is not None:
-            self._loaded, keys = None, self.on_rows(self._replay.store.newest_slots, embedding)
-        else:
-            keys = self.keys(embedding)
-        if self.memory is None or self.memory.store.steps == 0:
-            return None
-        if plans.wait == 0:
-            self._plan(plans, keys, self.memory)
-            plans.wait = self.settings.interval
-        plans.wait -= 1
-        return plans.buffer.mean_of_nearest(keys, self.settings.neighbours) if plans.buffer.written.all() else None
+    def statistics(self, plans: Any) -> list[tuple[str, float]]:
+        raise NotImplementedError
 
     def saved_memory(self) -> dict[str, Any] | None:
-        memory = self.memory
-        return memory.to_saved(self.settings.saved_rows) if memory and memory.store.steps else None
+        """What memory.pt holds."""
+        raise NotImplementedError
 
     def load_memory(self, saved: dict[str, Any] | None) -> None:
-        self._loaded = Memory.from_saved(saved, self.keys) if saved else None
-
-    def _plan(self, plans: Plans, keys: Tensor, memory: Memory) -> None:
-        starts, found = memory.nearest(keys, self.settings.trajectories)
-        starts, found = starts[:, ::-1].ravel(), found[:, ::-1].ravel()  # nearest last, so a small buffer keeps it
-        steps = memory.store.read_trajectory(starts, self.settings.length).trimmed()
-        illegal: np.ndarray = memory.store.columns["illegal"].take(steps.slots, 0)
-        planned = trajectory_backup(
-            self._q_along(memory, starts, steps),
-            *(steps.action, steps.reward, steps.terminal, steps.valid, self.clock.value(self.gamma)),
-            legal=~illegal if illegal.any() else None,
-        )
-
-        def by_lane(array: np.ndarray) -> np.ndarray:  # [T, lanes × M, ...] to [lanes, M × T, ...]
-            return array.swapaxes(0, 1).reshape(len(keys), -1, *array.shape[2:])
-
-        plans.buffer.add(memory.keys_at(by_lane(steps.slots[:-1])), by_lane(planned), by_lane(steps.valid & found))
-        plans.plans += len(keys)
-
-    @torch.no_grad()
-    def _q_along(self, memory: Memory, starts: np.ndarray, steps: Steps) -> np.ndarray:
-        """The network's values in reward units, [T + 1, B, A]."""
-        readout, replay = self.network.readout, self._replay
-        assert readout is not None
-        output = readout(upload(memory.embeddings(steps.slots), self.device))
-        if self.settings.values == "fresh" and replay is not None and memory is self._own:
-            windows, lanes = replay.windows, replay.lanes
-            # The oldest rows have lost the frames or the stored state that would be needed.
-            oldest = windows.floor()[starts % lanes] + (windows.period - 1) * lanes * replay.store.wrapped
-            whole = np.flatnonzero(starts >= oldest)
-            for part in np.array_split(whole, math.ceil(len(whole) / FRESH_AT_ONCE)) if len(whole) else ():
-                output[:, part] = outputs_along(windows, starts[part], len(steps.valid), self.network, self.device)
-        return to_host(self.q_of(output))
+        """Plan on this until training has steps of its own."""
+        raise NotImplementedError

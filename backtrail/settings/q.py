@@ -32,10 +32,21 @@ class Recurrence(Settings):
     skip: bool = setting(True, "Add the core's input to its output.")
 
 
+GRAPH_SETTINGS = ("backups", "teach", "doubt", "min_repeats")
+TRAJECTORY_SETTINGS = ("interval", "trajectories", "length", "neighbours", "buffer_size", "values", "key_size")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Planning(Settings):
-    """EVA, where `memory_weight` is above 0."""
+    """EVA, where `memory_weight` is above 0. From `interval` to `key_size`, they are for the trajectories method."""
 
+    method: Literal["trajectories", "graph"] = setting(
+        "trajectories", "Plan along the nearest trajectories, as published, or on a graph that joins equal states."
+    )
+    backups: int = setting(100, "Graph: edges that are backed up for each step.", low=0)
+    teach: float = setting(1.0, "Graph: the planner's share of the targets, times memory_weight.", low=0, high=1)
+    doubt: float = setting(0.2, "Graph: lower the value of an untried action by this share of its size.", low=0, high=1)
+    min_repeats: float = setting(0.5, "Graph: rest while a smaller share of steps come to known states.", low=0, high=1)
     interval: int = setting(20, "An environment's own steps between plans.", low=1)
     trajectories: int = setting(10, "Remembered trajectories that each plan follows (M).", low=1)
     length: int = setting(50, "The most steps that a trajectory is followed for.", low=1)
@@ -44,6 +55,11 @@ class Planning(Settings):
     values: Literal["stored", "fresh"] = setting("stored", "Q along trajectories: from stored embeddings, or frames.")
     key_size: int | None = setting(64, "Search on this many random projections. None: whole embeddings.", low=1)
     saved_rows: int | None = setting(None, "Save only this many of the newest rows in memory.pt.", low=1)
+
+    def unused(self) -> list[str]:
+        """The other method's settings that are not at their defaults."""
+        others = TRAJECTORY_SETTINGS if self.method == "graph" else GRAPH_SETTINGS
+        return [name for name in others if getattr(self, name) != getattr(Planning(), name)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +93,12 @@ class QSettings(ReplaySettings):
         super().check()
         if self.cvar < 1 and self.memory_weight:
             raise UsageError("The planner backs up expected values, which have no CVaR. Set cvar=1 or memory_weight=0.")
+        if self.memory_weight and (unused := self.planning.unused()):
+            other = "trajectories" if self.planning.method == "graph" else "graph"
+            raise UsageError(
+                f"planning.{unused[0]} means nothing to planning.method={self.planning.method!r}. Leave it out, or "
+                f"set planning.method={other!r}."
+            )
         if self.recurrent and self.period > self.sequence_length:
             raise UsageError(
                 f"recurrence.period ({self.period}) is longer than sequence_length ({self.sequence_length}), "
@@ -175,6 +197,14 @@ _PAPER_RECURRENT: Layer = dict(
     priorities=dict(alpha=0.9, beta=0.6),
     recurrence=dict(period=40, skip=False),
 )
+
+
+def planning_method(preset: str, given: dict[str, Any]) -> str:
+    """The quick preset's is the graph, unless a setting of the published method is given."""
+    planning = given.get("planning")
+    planning = planning.given() if isinstance(planning, Planning) else planning if isinstance(planning, dict) else {}
+    is_published = preset == "paper" or planning.keys() & TRAJECTORY_SETTINGS
+    return planning.get("method", "trajectories" if is_published else "graph")
 
 
 def q_preset(preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool) -> list[Layer]:

@@ -11,6 +11,8 @@ from backtrail.planning.value_buffer import ValueBuffer
 from backtrail.replay.store import Store
 from tests.toys import SMALL, Corridor, Counter, statistic, train, weights
 
+PUBLISHED = {"method": "trajectories"}
+
 
 def filled(rng, steps, draw, key_size=None):
     keys = Keys(6, key_size)
@@ -47,7 +49,7 @@ def test_the_value_buffer_averages_each_lanes_own_nearest_recent_rows(seed, coun
     for size in rng.integers(1, 12, size=3):
         keys, values = rng.normal(size=(2, size, 3)).astype(np.float32), rng.normal(size=(2, size, 2))
         valid = (rng.random((2, size)) < 0.6) | (np.arange(size) == 0)
-        buffer.add(torch.from_numpy(keys), values, valid)
+        buffer.add(torch.from_numpy(keys), values, valid, np.zeros((2, size), int))
         queries = rng.normal(size=(2, 3)).astype(np.float32)
         for lane, mean in enumerate(buffer.mean_of_nearest(torch.from_numpy(queries), count)):
             plain[lane] = [*plain[lane], *zip(keys[lane, valid[lane]], values[lane, valid[lane]])][-7:]
@@ -55,16 +57,14 @@ def test_the_value_buffer_averages_each_lanes_own_nearest_recent_rows(seed, coun
             assert mean == pytest.approx(np.mean([value for _, value in nearest], 0), abs=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{}, {"recurrent": True}, {"planning": bt.Planning(values="fresh")}], ids=str)
-def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loading(settings, seed, tmp_path):
-    agent = bt.agents.EVA(
-        *bt.spaces_of(Corridor),
-        seed=seed,
-        lr=0,
-        update_interval=200,
-        explorer=bt.explorers.ConstantEpsilonGreedy(0.4),
-        **settings,
-    )
+@pytest.mark.parametrize(("recurrent", "values"), [(False, "stored"), (True, "stored"), (False, "fresh")])
+def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loading(recurrent, values, seed, tmp_path):
+    # A plan follows the newest of equally near trajectories, and ten may hold no win while the agent explores.
+    planning = bt.Planning(values=values, trajectories=50)
+    settings = dict(lr=0, update_interval=200, explorer="ConstantEpsilonGreedy(0.4)", planning=planning)
+    agent = bt.agents.EVA(*bt.spaces_of(Corridor), recurrent=recurrent, seed=seed, **settings)
+    # One untrained network in 16 is right by chance, so lean this one to the second action. Rescaling doubles the gap.
+    agent.model.head.bias.data[-1] = 0.02 if recurrent else 0.05
     before = weights(agent)
     train(agent, Corridor, 3000, outdir=tmp_path)
     assert torch.equal(weights(agent), before) and statistic(agent, "planning_changed_action") > 0.05
@@ -74,7 +74,7 @@ def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loa
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_with_no_memory_weight_eva_is_exactly_dqn(recurrent):
-    kinds = [(bt.agents.DQN, {}), (bt.agents.EVA, {"memory_weight": 0}), (bt.agents.EVA, {})]
+    kinds = [(bt.agents.DQN, {}), (bt.agents.EVA, {"memory_weight": 0}), (bt.agents.EVA, {"planning": PUBLISHED})]
     agents = [
         cls(*bt.spaces_of("CartPole-v1"), recurrent=recurrent, explorer="ConstantEpsilonGreedy(0.3)", **more, **SMALL)
         for cls, more in kinds
@@ -88,7 +88,7 @@ def test_with_no_memory_weight_eva_is_exactly_dqn(recurrent):
 
 @pytest.mark.parametrize("rescaling", [False, True])
 def test_one_remembered_step_is_enough_and_is_mixed_in_reward_units(rescaling):
-    agent = bt.agents.EVA(*bt.spaces_of(Counter), memory_weight=0.25, value_rescaling=rescaling)
+    agent = bt.agents.EVA(*bt.spaces_of(Counter), memory_weight=0.25, planning=PUBLISHED, value_rescaling=rescaling)
     action = agent.act([0.0])
     agent.observe([1.0], 8.0, True, False)
     expected = agent.q_values([[0.0]])
@@ -102,7 +102,7 @@ def test_one_remembered_step_is_enough_and_is_mixed_in_reward_units(rescaling):
 def test_a_trajectory_that_stops_without_terminating_ends_on_the_value_of_its_true_last_state(truncated):
     model = torch.nn.Linear(1, 2, bias=False)
     model.weight.data = torch.tensor([[1.0], [2.0]])
-    agent = bt.agents.EVA(*bt.spaces_of(Counter), model=model, memory_weight=1, gamma=0.5)
+    agent = bt.agents.EVA(*bt.spaces_of(Counter), model=model, memory_weight=1, gamma=0.5, planning=PUBLISHED)
     action = agent.act([1.0])
     agent.observe([10.0], 1.0, False, truncated)
     assert agent.q_values([[1.0]], planned=True)[0, action] == 1 + 0.5 * 20
@@ -125,7 +125,9 @@ def test_fresh_and_stored_values_agree_while_the_weights_stand_still(recurrent):
 def test_a_loaded_agent_plans_as_it_did_and_its_memory_can_be_trimmed(tmp_path, capacity):
     for rows in (None, 40):
         agent = bt.agents.EVA(
-            *bt.spaces_of("CartPole-v1"), **dict(SMALL, replay_capacity=capacity), planning={"saved_rows": rows}
+            *bt.spaces_of("CartPole-v1"),
+            **dict(SMALL, replay_capacity=capacity),
+            planning={**PUBLISHED, "saved_rows": rows},
         )
         train(agent, "CartPole-v1", 300, n_envs=2)
         agent.save(tmp_path / str(rows))
@@ -134,3 +136,16 @@ def test_a_loaded_agent_plans_as_it_did_and_its_memory_can_be_trimmed(tmp_path, 
     trimmed = torch.load(tmp_path / "40" / "memory.pt", weights_only=True)
     assert len(trimmed["embedding"]) == 40
     assert not np.allclose(bt.load(tmp_path / "40").q_values(obs, True), agent.q_values(obs))
+
+
+def test_an_explanation_shows_the_trajectory_that_was_planned_along():
+    agent = bt.agents.EVA(*bt.spaces_of(Corridor), gamma=0.5, lr=0, planning={"neighbours": 1, "trajectories": 1})
+    agent.model.head.bias.data[:] = -10
+    ends = [False] * 3 + [True]
+    steps = dict(actions=[1, 0, 1, 1], rewards=[0, 0, 0, 8], terminations=ends, truncations=[False] * 4)
+    agent.replay.add_episodes([dict(steps, observations=np.arange(5))])
+    with agent.eval_mode():
+        agent.act(1)
+    (trajectory,) = agent.explain(0).trajectories
+    assert trajectory.observations.ravel().tolist() == [1, 2, 3] and trajectory.actions.tolist() == [0, 1, 1]
+    assert trajectory.values.tolist() == [2, 4, 8] and agent.explain(0).planned_values[0] == 2

@@ -1,0 +1,178 @@
+"""EVA (Hansen et al. 2018): plan backwards along remembered trajectories."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backtrail.base.checks import require_fit
+from backtrail.base.errors import UsageError
+from backtrail.base.state import Stateful
+from backtrail.learners.base import UpdateResult
+from backtrail.learners.unroll import outputs_along
+from backtrail.nn.device import to_host, upload
+from backtrail.nn.network import AnyArray, Network
+from backtrail.ops.planning import trajectory_backup
+from backtrail.planning.memory import Keys, Memory
+from backtrail.planning.planner import Planner, Situation, Trajectory
+from backtrail.planning.value_buffer import ValueBuffer
+from backtrail.replay.replay import Replay
+from backtrail.replay.store import Spec, Steps
+from backtrail.schedules import Clock
+from backtrail.settings.q import QSettings
+
+FRESH_AT_ONCE = 16  # trajectories whose frames are encoded in one pass
+
+
+class Plans(Stateful):
+    """What one actor has planned."""
+
+    state_fields = ("buffer", "wait", "plans")
+
+    def __init__(self, buffer: ValueBuffer) -> None:
+        self.buffer = buffer
+        self.wait = 0  # steps until the next plan
+        self.plans = 0
+        self.keys = torch.zeros(0)  # of the last step
+
+
+class TrajectoryPlanner(Planner):
+    """Its memory is replay's embeddings. `q_of` reads the network's output."""
+
+    reads_open_rows = True
+
+    def __init__(
+        self,
+        settings: QSettings,
+        network: Network,
+        q_of: Callable[[Tensor], Tensor],
+        n_actions: int,
+        clock: Clock,
+        device: torch.device,
+    ) -> None:
+        if network.readout is None:
+            raise UsageError(
+                "EVA needs the action values to follow from one last layer, and your model's do not. "
+                "Pass its body as model=bt.nn.Torso(module), or give it a `head`."
+            )
+        self.settings, self.gamma, self.clock = settings.planning, settings.gamma, clock
+        self.network, self.q_of, self.n_actions, self.device = network, q_of, n_actions, device
+        self.keys = Keys(network.embedding_size, self.settings.key_size)
+        self._replay: Replay | None = None
+        self._own: Memory | None = None  # over replay's store
+        self._loaded: Memory | None = None  # planned on from `load_memory` until training has steps of its own
+
+    @property
+    def memory(self) -> Memory | None:
+        return self._loaded or self._own
+
+    def columns(self) -> dict[str, Spec]:
+        return self.keys.columns()
+
+    def attach(self, replay: Replay) -> None:
+        self._replay, self._own, self._loaded = replay, Memory(replay.store, self.keys), None
+
+    def on_rows(self, slots: np.ndarray, q: np.ndarray, embedding: AnyArray) -> None:
+        self._write(slots, embedding)
+
+    def on_update(self, result: UpdateResult) -> None:
+        """Renew the embeddings that the update has computed anyway."""
+        batch = result.batch
+        store, starts = batch.store, batch.starts
+        held = batch.steps.valid[: batch.length] & (starts >= store.oldest_id()[starts % store.lanes])
+        self._write(batch.steps.slots[: batch.length][held], result.embedding[held])
+
+    def new_plans(self, lanes: int) -> Plans:
+        settings, width = self.settings, self.keys.size + self.n_actions + 1
+        rows = settings.buffer_size + 4 * settings.trajectories * settings.length
+        fix = "Lower planning.buffer_size, planning.trajectories or planning.length."
+        require_fit(4 * lanes * rows * width, f"Planning for {lanes} environments", fix)
+        return Plans(ValueBuffer(lanes, settings.buffer_size, self.keys.size, self.n_actions))
+
+    def values(self, plans: Plans, situation: Situation, training: bool) -> np.ndarray | None:
+        """Q_NP, after a new plan if one is due."""
+        if training and self._replay is not None:
+            self._loaded, keys = None, self._write(self._replay.store.newest_slots, situation.embedding)
+        else:
+            keys = self.keys(situation.embedding)
+        plans.keys = keys
+        if self.memory is None or self.memory.store.steps == 0:
+            return None
+        if plans.wait == 0:
+            self._plan(plans, keys, self.memory)
+            plans.wait = self.settings.interval
+        plans.wait -= 1
+        return plans.buffer.mean_of_nearest(keys, self.settings.neighbours) if plans.buffer.written.all() else None
+
+    def trajectories(self, plans: Plans, lane: int) -> list[Trajectory]:
+        """One from each of the value buffer's rows that were averaged, as far as its plan followed it."""
+        buffer, memory = plans.buffer, self.memory
+        if memory is None or not buffer.written.all():
+            return []
+        store, found = memory.store, []
+        lanes, nearest = buffer.nearest(plans.keys, self.settings.neighbours)
+        for first in nearest[lanes == lane]:
+            rows = (first + np.arange(min(self.settings.length, buffer.rows))) % buffer.rows
+            ids = buffer.ids[lane, rows]
+            held = (ids == ids[0] + store.lanes * np.arange(len(ids))) & (ids >= store.oldest_id()[ids % store.lanes])
+            if count := int(np.logical_and.accumulate(held).sum()):
+                rows, slots = rows[:count], ids[:count] % store.size
+                actions = store.action[slots]
+                values = buffer.values[lane, rows, actions]
+                found.append(Trajectory(ids[:count], actions, store.reward[slots], values, np.ones(count, int)))
+        return found
+
+    def has_frames(self) -> bool:
+        return self._loaded is None
+
+    def statistics(self, plans: Plans | None) -> list[tuple[str, float]]:
+        return [("n_plans", plans.plans if plans else 0)]
+
+    def saved_memory(self) -> dict[str, Any] | None:
+        memory = self.memory
+        return memory.to_saved(self.settings.saved_rows) if memory and memory.store.steps else None
+
+    def load_memory(self, saved: dict[str, Any] | None) -> None:
+        self._loaded = Memory.from_saved(saved, self.keys) if saved else None
+
+    def _write(self, slots: np.ndarray, embedding: AnyArray) -> Tensor:
+        assert self._own is not None
+        return self._own.write(slots, embedding)
+
+    def _plan(self, plans: Plans, keys: Tensor, memory: Memory) -> None:
+        starts, found = memory.nearest(keys, self.settings.trajectories)
+        starts, found = starts[:, ::-1].ravel(), found[:, ::-1].ravel()  # nearest last, so a small buffer keeps it
+        steps = memory.store.read_trajectory(starts, self.settings.length).trimmed()
+        illegal: np.ndarray = memory.store.columns["illegal"].take(steps.slots, 0)
+        planned = trajectory_backup(
+            self._q_along(memory, starts, steps),
+            *(steps.action, steps.reward, steps.terminal, steps.valid, self.clock.value(self.gamma)),
+            legal=~illegal if illegal.any() else None,
+        )
+
+        def by_lane(array: np.ndarray) -> np.ndarray:  # [T, lanes × M, ...] to [lanes, M × T, ...]
+            return array.swapaxes(0, 1).reshape(len(keys), -1, *array.shape[2:])
+
+        slots = by_lane(steps.slots[:-1])
+        plans.buffer.add(
+            memory.keys_at(slots), by_lane(planned), by_lane(steps.valid & found), memory.store.ids_of(slots)
+        )
+        plans.plans += len(keys)
+
+    @torch.no_grad()
+    def _q_along(self, memory: Memory, starts: np.ndarray, steps: Steps) -> np.ndarray:
+        """The network's values in reward units, [T + 1, B, A]."""
+        readout, replay = self.network.readout, self._replay
+        assert readout is not None
+        output = readout(upload(memory.embeddings(steps.slots), self.device))
+        if self.settings.values == "fresh" and replay is not None and memory is self._own:
+            windows, lanes = replay.windows, replay.lanes
+            # The oldest rows have lost the frames or the stored state that would be needed.
+            oldest = windows.floor()[starts % lanes] + (windows.period - 1) * lanes * replay.store.wrapped
+            whole = np.flatnonzero(starts >= oldest)
+            for part in np.array_split(whole, math.ceil(len(whole) / FRESH_AT_ONCE)) if len(whole) else ():
+                output[:, part] = outputs_along(windows, starts[part], len(steps.valid), self.network, self.device)
+        return to_host(self.q_of(output))
