@@ -59,12 +59,14 @@ def test_a_run_folder_alone_imports_no_wrapper(tmp_path, monkeypatch, capsys):
     del sys.modules["tripled"]
 
 
-def test_a_run_from_0_1_0_resumes_on_the_game_that_it_began_with(tmp_path):
+def test_a_run_from_0_1_0_resumes_on_the_game_that_it_began_with(tmp_path, monkeypatch):
     kinds, old = [], "PongNoFrameskip-v4"
-    train(dqn(old), old, 4, n_envs=1, outdir=tmp_path)
+    with monkeypatch.context() as release:
+        release.setattr("backtrail.envs.make.kwargs_of", lambda *_: {"repeat_action_probability": 0.0})
+        train(dqn(old), "Pong-v4", 4, n_envs=1, outdir=tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["env_options"]["env_kwargs"], config["env_options"]["wrappers"]
-    (tmp_path / "config.json").write_text(json.dumps({**config, "env": "Pong-v4"}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
     for steps in (5, 6):
         note = [lambda envs, agent, t: kinds.append(envs.rules.frameskip)]
         train(dqn(old), "Pong-v4", steps, outdir=tmp_path, resume=True, hooks=note)
@@ -137,6 +139,23 @@ def test_a_normalised_run_resumes_exactly(n_envs, tmp_path):
     assert torch.equal(weights(alone), weights(resumed)) and alone.env_statistics == resumed.env_statistics
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_ready_vector_environment_shares_its_statistics_with_another(whole):
+    def make():
+        if whole:
+            return gymnasium.wrappers.vector.NormalizeObservation(gymnasium.vector.SyncVectorEnv([Prices] * 2))
+        return gymnasium.vector.SyncVectorEnv([lambda: NormalizeObservation(Prices())] * 2)
+
+    train(agent := dqn(make()), make(), 200)
+    moments, fresh = agent.env_statistics["obs_rms"], make()
+    with pytest.warns(UserWarning):
+        price = first_input(agent, gymnasium.vector.SyncVectorEnv([Prices] * 2))
+    assert Normalisers(bt.make_env(fresh)).are_blank()
+    shown = first_input(agent, fresh) * moments["var"][0] ** 0.5 + moments["mean"][0]
+    assert 800 < shown < 1200 and (whole or shown == pytest.approx(price))  # a wrapped vector takes one seed for all
+    assert Normalisers(bt.make_env(fresh)).are_blank() and abs(shown - moments["mean"][0]) > 0.01
+
+
 def test_further_training_goes_on_from_the_agents_statistics():
     agent = dqn(Prices)
     for steps in (200, 2):
@@ -183,7 +202,12 @@ def test_the_agent_is_saved_before_anything_else_can_fail(failing, tmp_path, mon
         train(agent, Counter, 32, outdir=tmp_path, eval_env=broken, eval_interval=interval)
     assert bt.load(tmp_path).t == agent.t == min(interval, 32)
     monkeypatch.undo()
-    assert train(dqn(Counter), Counter, 32, outdir=tmp_path, resume=True, eval_interval=interval).greedy.mean == 3
+    assert (
+        train(
+            dqn(Counter), Counter, 32, outdir=tmp_path, resume=True, eval_env=Counter(), eval_interval=interval
+        ).greedy.mean
+        == 3
+    )
     assert (tmp_path / "curve.png").exists()
 
 
