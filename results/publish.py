@@ -117,6 +117,6 @@ def write(study, tables):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=["pong", "planning", "memory", "teams", "small", "policies"])
+    parser.add_argument("study", choices=[*sorted(path.stem for path in HERE.glob("*.toml")), "policies"])
     study = parser.parse_args().study
     policies() if study == "policies" else publish(study)

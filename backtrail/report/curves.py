@@ -46,12 +46,13 @@ def plot(
     frame_skip: int | None = None,
     kind: str = "curves",
 ) -> Figure:
-    """The curves of run folders, trees of them, or other libraries' logs: a panel for each environment.
+    """The curves in `paths`: run folders, trees of them, or other libraries' logs. Each environment has a panel.
 
     `x` is "steps", "frames", "time" or a column, and `y` any logged column. Runs are grouped by agent, or by the
     settings in `group_by`. A group is drawn as its "mean" or "iqm" (`centre`), with a 95% bootstrap band.
     `window` is the points in each run's moving mean: by default 20 for episodes, and 1 for what is a mean already.
     `out` saves the figure, and `csv` the points that were read, unsmoothed. No display is needed.
+    `frame_skip` is the frames in a step, for logs that do not name their environment.
 
     `kind` "profile" draws the final scores' performance profiles instead, and "improvement" the probability that one
     group beats another. `csv` then gets what is drawn.

@@ -113,7 +113,7 @@ def _read_ours(folder: Path, x: str, y: str, frame_skip: int | None) -> Run:
     if not len(curve.x) and "greedy" in evaluations:
         curve = Curve(*evaluations["greedy"], "steps", False)
     label = str(config.get("run", {}).get("label") or config.get("agent", _folder_label(folder)))
-    env = str(config.get("own", {}).get("env_name") or _env_name(played))
+    env = _env_name(played) or _own_env_name(str(config.get("own", {}).get("env_name", "")))
     return Run(folder, str(folder), label, env, *curve[:2], curve.episodes, config, evaluations, steps, last)
 
 
@@ -145,6 +145,11 @@ def _frame_skip(env: str | None, options: dict[str, Any]) -> float:
 def _env_name(env: str | None) -> str:
     game = find_game(env) if env else None
     return game.rom.replace("_", " ").title() if game else env or ""
+
+
+def _own_env_name(name: str) -> str:
+    """A class or function of the user's that is called Tennis is not Atari's game."""
+    return f"{name} (your own)" if name.isidentifier() and find_game(name) else _env_name(name)
 
 
 def _folder_label(folder: Path) -> str:

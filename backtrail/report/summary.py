@@ -72,8 +72,15 @@ def _scores(groups: Groups) -> Summary:
         "are 95% intervals of the mean by Student's t: over runs, or over the evaluation's episodes where there is one "
         "run."
     )
+    if mixed := {label: None for panel in groups.values() for label, runs in panel.items() if len(_commits(runs)) > 1}:
+        note += f" Runs from different git commits are pooled in: {'; '.join(mixed)}."
     header = ["Environment", "Agent", "Runs", "Steps", "Curve's end", "Greedy", "Stochastic"]
     return Summary("Scores", note, [*header, "Greedy cut", "Stochastic cut"], rows)
+
+
+def _commits(runs: list[Run]) -> set[str]:
+    records = (run.config.get("provenance", {}).get("git") for run in runs)
+    return {str(git.get("commit")) for git in records if isinstance(git, dict)}
 
 
 def _evaluated(runs: list[Run], policy: str) -> Estimate | None:

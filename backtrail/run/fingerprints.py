@@ -11,6 +11,8 @@ import numpy as np
 import torch
 import xxhash
 
+from backtrail.envs.atari import AtariEnvs
+
 DEPTH = 12  # which also ends cycles
 _SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
 
@@ -31,6 +33,11 @@ def name_of(thing: object) -> str:
         return _body_of(thing.__code__) or "lambda"
     if inspect.isclass(thing) or inspect.isroutine(thing):
         return thing.__name__
+    if isinstance(thing, AtariEnvs):
+        return f"ALE/{thing.rom}"
+    held = getattr(thing, "__dict__", {})
+    if isinstance(held.get("envs"), list) and held["envs"]:  # a vector goes by its first environment
+        return name_of(held["envs"][0])
     inner = getattr(thing, "unwrapped", thing)
     return getattr(getattr(inner, "spec", None), "id", None) or type(inner).__name__
 
@@ -64,6 +71,8 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any]]:
         names = list(inspect.signature(type(thing).__init__).parameters)
         parts = {name: held[key] for name in names for key in (f"_{name}", name) if key in held}
         parts |= getattr(held.get("spec"), "kwargs", {})
+        if isinstance(parts.get("envs"), list):  # the rest are copies
+            parts["envs"] = held.get("envs", parts["envs"])[:1]
         if isinstance(thing, torch.nn.Module):
             parts |= {name: x for name, x in held.items() if isinstance(x, _SCALARS) and name != "training"}
             parts |= dict(thing.named_children()) | dict(thing.named_parameters(recurse=False))

@@ -107,6 +107,20 @@ def test_two_agents_in_two_versions_of_one_game_are_named_by_both():
     assert list(counts(".")) == ["dqn, sticky=0.25", "eva, sticky=0.0"]
 
 
+def test_runs_from_two_commits_are_pooled_and_said_to_be():
+    for name in "ab":
+        write_run(Path(name), [1])
+        edit(f"{name}/config.json", lambda config, name=name: config.update(provenance={"git": {"commit": name}}))
+    assert "different git commits are pooled in: dqn." in bt.write_report(".")
+
+
+def test_only_ataris_own_games_are_taken_for_them():
+    for name, env in enumerate(("Tennis", "ALE/tennis")):
+        write_run(Path(str(name)), [1], env=None)
+        edit(f"{name}/config.json", lambda config, env=env: config.update(own={"env_name": env}))
+    assert list(grouped(distinct_runs("."))) == ["Tennis (your own)", "Tennis"]
+
+
 def test_long_values_that_differ_at_their_ends_and_namesakes_are_told_apart():
     for name in "ab":
         write_run(Path("long", name), [1], core="x" * 200 + name)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import backtrail as bt
 from backtrail.run.fingerprints import fingerprint, name_of
 from backtrail.run.provenance import provenance
 from tests.toys import Counter
@@ -34,6 +35,7 @@ def things(seed):
         *(functools.partial(Counter, length=length) for length in (3, 4)),
         *(Counter, Counter(3), Counter(4), paid(1.0), paid(2.0)),
         *(gymnasium.make("FrozenLake-v1", is_slippery=flag) for flag in (False, True)),
+        *(bt.make_env("FrozenLake-v1", 2, seed, env_kwargs={"is_slippery": flag}) for flag in (False, True)),
         *(gymnasium.make_vec(name, 2, "sync") for name in ("CartPole-v1", "Acrobot-v1")),
         *(nn.Sequential(nn.Linear(4, width), layer()) for width in (8, 9) for layer in (nn.ReLU, nn.Tanh)),
         *(Scaled(1), Scaled(2), nn.Linear(4, 2).requires_grad_(False), nn.Linear(4, 2), nn.LazyLinear(2)),
@@ -48,6 +50,7 @@ def test_things_that_differ_are_told_apart_and_seeds_of_one_are_not():
 
 def test_names_are_readable():
     assert (name_of(lambda: paid(1.0)), name_of(paid(1.0)), name_of(paid)) == ("paid(1.0)", "CartPole-v1", "paid")
+    assert [name_of(bt.make_env(name, 1)) for name in ("CartPole-v1", "pong")] == ["CartPole-v1", "ALE/pong"]
     assert fingerprint(functools.partial(Counter, length=3)).startswith("Counter (length=3) #")
 
 
