@@ -12,8 +12,8 @@ from backtrail.run.checkpoints import Checkpoints
 WARM_UP = 3200
 
 
-def main():
-    agent, saves, resident, save = quick_agent(bt.agents.EVA, 1_000_000), [], [], Checkpoints.save
+def main(short):
+    agent, saves, resident, save = quick_agent(bt.agents.EVA, 100_000 if short else 1_000_000), [], [], Checkpoints.save
 
     def timed_save(checkpoints, state):
         began = time.perf_counter()

@@ -9,13 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from turns import HERE
 
 import backtrail as bt
 from backtrail.base.machine import usable_cores
 from backtrail.nn.device import CPU, has_native_bf16
 
 GAME = "PongNoFrameskip-v4"
-HERE = Path(__file__).parent
+GAMES = (
+    "Pong",
+    "Breakout",
+    "Boxing",
+    "Seaquest",
+    "SpaceInvaders",
+    "Qbert",
+    "MsPacman",
+    "BattleZone",
+)  # the last scrolls
 BF16 = has_native_bf16(CPU)
 
 
@@ -45,21 +55,31 @@ def quick_agent(cls, capacity, **settings):
 def fill_by_repeating(agent):
     """Fill replay with copies of what the agent has played so far. No game may have ended yet."""
     store = agent.replay.store
-    played = store.extent
+    played, (frames,) = store.extent, store.obs
     assert not store.wrapped and (store.newest // store.lanes == played // store.lanes - 1).all()
     agent._note_open_rows()
     shift = (store.size // played + 1) * played
     store.newest += shift
     source = store.ids_of(np.arange(store.size)) % played  # each slot's row, had play gone on repeating itself
-    arrays = [store.action, store.reward, store.terminal, store.has_action, store.age, *store.columns.values()]
-    for array in (*arrays, store.obs[0].pool, store.obs[0].back):
-        original = array[:played].copy()
-        for start in range(0, store.size, played):
-            array[start : min(start + played, store.size)] = original[source[start : start + played]]
+    arrays = [
+        store.action,
+        store.reward,
+        store.raw_reward,
+        store.terminal,
+        store.terminated,
+        store.has_action,
+        store.age,
+    ]
+    arrays += [frames.back, *store.columns.values()]
+    originals, screens = [array[:played].copy() for array in arrays], frames.pool.take(np.arange(played))
+    memory = agent._planner and agent._planner.memory
+    for slots in np.array_split(np.arange(store.size), store.size // 5000):
+        frames.pool.put(slots, screens[source[slots]])
+        for array, original in zip(arrays, originals):
+            array[slots] = original[source[slots]]
+        if memory:  # no two real steps have the same embedding
+            embeddings = memory.embeddings(slots)
+            memory.write(slots, embeddings + 0.05 * torch.randn_like(embeddings))
     store.episode_start += shift
     store.steps += shift
-    if agent.replay.memory is not None:  # no two real steps have the same embedding
-        for slots in np.array_split(np.arange(store.size), store.size // 10_000):
-            embeddings = agent.replay.memory.embeddings(slots)
-            agent.replay.memory.write(slots, embeddings + 0.05 * torch.randn_like(embeddings))
     agent.replay.index.refresh()

@@ -1,44 +1,31 @@
-"""One library on one workload, in this process: python benchmarks/contenders.py LIBRARY WORK STEPS
+"""One library on one workload, in this process: python benchmarks/contenders.py LIBRARY WORK STEPS TURNS
 
 All three get the same emulator, network, batch, update rate and loss, and each runs in its own training loop.
-The clock runs over STEPS steps, once learning is under way.
+The clock runs over STEPS steps in each turn, once learning is under way.
 """
 
-import json
 import sys
 import tempfile
-import time
 
 import gymnasium
 import numpy as np
 import torch
 from torch import nn
+from turns import Clock
 
 import backtrail as bt
 from backtrail.base.errors import import_extra
 
 N_ENVS, BATCH, UPDATE_INTERVAL, TARGET_INTERVAL, CAPACITY, WINDOW = 8, 32, 4, 10_000, 100_000, 10
-LR, EPSILON, HIDDEN = 1e-4, 0.1, 64
+LR, EPSILON, HIDDEN, N_ATOMS = 1e-4, 0.1, 64, 51
 GAME = "PongNoFrameskip-v4"
 # PFRL's recurrent DQN starts only once replay has as many finished episodes as a batch has windows. So in that
 # workload every library's games are truncated after this many steps, until the clock starts.
 SHORT_GAME = 100
 
 
-class Clock:
-    def __init__(self, work, steps):
-        self.start = 4 * N_ENVS * SHORT_GAME if work == "recurrent" else 1000  # when learning starts
-        self.first = self.start + (40 if work == "recurrent" else 200)
-        self.last = self.first + steps
-        self.times = {}
-
-    def tick(self, t):
-        if t in (self.first, self.last):
-            self.times.setdefault(t, time.perf_counter())
-
-    @property
-    def rate(self):
-        return (self.last - self.first) / (self.times[self.last] - self.times[self.first])
+def learning_start(work):
+    return 4 * N_ENVS * SHORT_GAME if work == "recurrent" else 1000
 
 
 def backtrail(work, clock):
@@ -50,7 +37,7 @@ def backtrail(work, clock):
         update_interval=UPDATE_INTERVAL,
         target_update_interval=TARGET_INTERVAL,
         replay_capacity=CAPACITY,
-        replay_start_size=clock.start,
+        replay_start_size=learning_start(work),
         n_step=1,
         dueling=False,
         prioritized=False,
@@ -64,7 +51,11 @@ def backtrail(work, clock):
         settings |= dict(
             recurrent=True, sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
         )
-    agent = bt.agents.DQN(*bt.spaces_of(env), **settings)
+    cls = {"rainbow": bt.agents.Rainbow, "iqn": bt.agents.IQN}.get(work, bt.agents.DQN)
+    if cls is not bt.agents.DQN:  # the published recipes, with the same schedule as the rest
+        kept = ("lr", "minibatch_size", "update_interval", "replay_capacity", "replay_start_size", "device")
+        settings = {name: settings[name] for name in kept + ("explorer",) * (work == "iqn")} | {"preset": "paper"}
+    agent = cls(*bt.spaces_of(env), **settings)
     hooks = [lambda envs, agent, t: clock.tick(t)]
     bt.train(agent, env, clock.last, n_envs=N_ENVS, eval_interval=None, hooks=hooks, progress=False)
     return dict(agent.get_statistics())["n_updates"]
@@ -72,6 +63,32 @@ def backtrail(work, clock):
 
 def mlp():
     return nn.Sequential(nn.Linear(4, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2))
+
+
+def pfrl_rainbow(pfrl, n_actions):
+    """Like Backtrail's, it has one hidden layer of 512 for both the value and the advantages."""
+
+    class Head(nn.Module):
+        def forward(self, x):
+            value, advantage = x.unflatten(-1, (-1, N_ATOMS)).split([1, n_actions], 1)
+            probs = (value + advantage - advantage.mean(1, keepdim=True)).softmax(-1)
+            return pfrl.action_value.DistributionalDiscreteActionValue(probs, torch.linspace(-10, 10, N_ATOMS))
+
+    layers = nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, (1 + n_actions) * N_ATOMS)
+    model = nn.Sequential(*convolutions(), *layers, Head())
+    pfrl.nn.to_factorized_noisy(model, sigma_scale=0.5)
+    return model
+
+
+def pfrl_iqn(pfrl, n_actions):
+    phi = nn.Sequential(pfrl.agents.iqn.CosineBasisLinear(64, 3136), nn.ReLU())
+    f = nn.Sequential(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, n_actions))
+    return pfrl.agents.iqn.ImplicitQuantileQFunction(convolutions(), phi, f)
+
+
+def convolutions():
+    first, second, third = nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3, 1)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third, nn.ReLU(), nn.Flatten())
 
 
 def pfrl(work, clock):
@@ -90,7 +107,7 @@ def pfrl(work, clock):
         def step(self, actions):
             obs, reward, terminated, truncated, _ = envs.step(np.array(actions))
             self.obs, self.steps = list(obs), self.steps + 1
-            if work == "recurrent" and self.steps % SHORT_GAME == 0 and self.steps * N_ENVS <= clock.start:
+            if work == "recurrent" and self.steps % SHORT_GAME == 0 and self.steps * N_ENVS <= learning_start(work):
                 truncated[:] = True
             return self.obs, reward, terminated, [{"needs_reset": flag} for flag in truncated]
 
@@ -100,28 +117,34 @@ def pfrl(work, clock):
         def close(self):
             envs.close()
 
-    replay, more = pfrl.replay_buffers.ReplayBuffer(CAPACITY), {}
+    cls, replay, more = pfrl.agents.DQN, pfrl.replay_buffers.ReplayBuffer(CAPACITY), {}
+    explorer = pfrl.explorers.ConstantEpsilonGreedy(EPSILON, lambda: np.random.randint(n_actions))
     if work == "cartpole":
         model = nn.Sequential(*mlp(), head)
     elif work == "nature":
         model = nn.Sequential(pfrl.nn.LargeAtariCNN(), nn.Linear(512, n_actions), head)
+    elif work == "rainbow":
+        cls, explorer, model = pfrl.agents.CategoricalDoubleDQN, pfrl.explorers.Greedy(), pfrl_rainbow(pfrl, n_actions)
+        replay = pfrl.replay_buffers.PrioritizedReplayBuffer(CAPACITY, alpha=0.5, num_steps=3)
+    elif work == "iqn":
+        cls, model = pfrl.agents.IQN, pfrl_iqn(pfrl, n_actions)
     else:
         model = pfrl.nn.RecurrentSequential(pfrl.nn.LargeAtariCNN(), nn.LSTM(512, 512), nn.Linear(512, n_actions), head)
         replay, more = (
             pfrl.replay_buffers.EpisodicReplayBuffer(CAPACITY),
             dict(recurrent=True, episodic_update_len=WINDOW),
         )
-    agent = pfrl.agents.DQN(
+    agent = cls(
         model,
         torch.optim.Adam(model.parameters(), LR),
         replay,
         0.99,
-        pfrl.explorers.ConstantEpsilonGreedy(EPSILON, lambda: np.random.randint(n_actions)),
-        replay_start_size=clock.start,
+        explorer,
+        replay_start_size=learning_start(work),
         minibatch_size=BATCH,
         update_interval=UPDATE_INTERVAL,
         target_update_interval=TARGET_INTERVAL,
-        max_grad_norm=10,
+        max_grad_norm=10 if cls is pfrl.agents.DQN else None,
         phi=(lambda x: x) if work == "cartpole" else (lambda x: np.asarray(x, dtype=np.float32) / 255),
         **more,
     )
@@ -166,7 +189,7 @@ def sb3(work, clock):
         vec_env.DummyVecEnv([lambda: gymnasium.make("CartPole-v1")] * N_ENVS) if small else Emulator(),
         learning_rate=LR,
         buffer_size=CAPACITY,
-        learning_starts=clock.start,
+        learning_starts=learning_start(work),
         batch_size=BATCH,
         train_freq=1,
         gradient_steps=N_ENVS // UPDATE_INTERVAL,
@@ -181,10 +204,9 @@ def sb3(work, clock):
 
 
 if __name__ == "__main__":
-    library, work, steps = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    clock = Clock(work, steps)
+    library, work, steps, turns = sys.argv[1:]
+    clock = Clock(learning_start(work) + (16 if work in ("recurrent", "iqn") else 48), int(steps), int(turns))
     updates = {"backtrail": backtrail, "pfrl": pfrl, "sb3": sb3}[library](work, clock)
-    expected = (clock.last - clock.start) // UPDATE_INTERVAL
+    expected = (clock.last - learning_start(work)) // UPDATE_INTERVAL
     if abs(updates - expected) > 4:
         sys.exit(f"{library} made {updates} updates where the workload has {expected}.")
-    print(json.dumps(clock.rate))

@@ -1,27 +1,33 @@
-"""Steps a second on the same work. The libraries take turns, and each ratio is a median over the rounds."""
+"""Steps a second on the same work. The libraries take turns, and each ratio is a median over the turns."""
 
 from statistics import median
 
-from common import BF16, in_own_process, verdict
+from common import BF16, verdict
+from turns import Run, ratios, spread, take_turns
 
-ROUNDS = 3
-# For each workload: its peers, the steps timed, and the target ratio to the faster peer.
+# For each workload: its peers, the steps in a turn, and the target ratio to the faster peer.
 WORK = {
-    "nature": (("pfrl", "sb3"), 800, 4 if BF16 else 1.5),
-    "recurrent": (("pfrl",), 120, 4 if BF16 else 1.5),
-    "cartpole": (("pfrl", "sb3"), 8000, 3),
+    "nature": (("pfrl", "sb3"), 96, 4 if BF16 else 2),
+    "recurrent": (("pfrl",), 16, 4 if BF16 else 2),
+    "cartpole": (("pfrl", "sb3"), 800, 3),
+    "rainbow": (("pfrl",), 48, 1),
+    "iqn": (("pfrl",), 16, 1),
 }
 
 
-def main(workloads=WORK):
+def main(short, workloads=("nature", "recurrent", "cartpole")):
     for work in workloads:
         others, steps, target = WORK[work]
-        names = ("backtrail", *others)
-        rounds = [{name: in_own_process("contenders.py", name, work, steps) for name in names} for _ in range(ROUNDS)]
-        ratios = sorted(rates["backtrail"] / max(rates[name] for name in others) for rates in rounds)
-        speeds = ", ".join(f"{name} {median(rates[name] for rates in rounds):,.1f}" for name in names)
+        runs = {name: Run("contenders.py", (name, work, steps)) for name in ("backtrail", *others)}
+        rates = take_turns(runs, 2 if short else 5)
+        found = ratios(rates["backtrail"], rates[max(others, key=lambda name: median(rates[name]))])
+        speeds = ", ".join(f"{name} {median(rates[name]):,.1f}" for name in runs)
         print(
-            f"  {work}: {speeds} steps/s; {median(ratios):.2f}x the faster peer ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
-            f"target {target}x {verdict(median(ratios) >= target)}",
+            f"  {work}: {speeds} steps/s; {spread(found)} the faster peer; "
+            f"target {target}x {verdict(median(found) >= target)}",
             flush=True,
         )
+
+
+def distributional(short):
+    main(short, ("rainbow", "iqn"))

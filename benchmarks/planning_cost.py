@@ -1,9 +1,8 @@
-"""EVA's time a step against DQN's, both with the quick preset and a full replay, and the recall of its search."""
+"""EVA's time a step against DQN's, both with the quick preset and a full replay."""
 
 import time
 from statistics import median
 
-import numpy as np
 import torch
 from common import GAME, fill_by_repeating, quick_agent, verdict
 
@@ -11,7 +10,7 @@ import backtrail as bt
 from backtrail.envs.make import open_envs
 from backtrail.settings.run import EnvSettings
 
-WARM_UP, STEPS, ROUNDS = 3200, 1600, 5
+WARM_UP, STEPS, ROUNDS = 3200, 960, 5
 TARGETS = {100_000: 1.25, 1_000_000: 1.5}
 
 
@@ -22,20 +21,9 @@ def seconds_for(agent, envs):
     return marks[STEPS + 16] - marks[16]
 
 
-def recall(agent, count=10, queries=200):
-    """The share of the nearest rows by whole embedding that the search on projected keys finds."""
-    memory = agent._memory
-    slots = np.flatnonzero(memory.store.has_action)
-    stored = memory.embeddings(slots)
-    asked = np.random.default_rng(0).choice(len(slots), queries, replace=False)
-    exact = slots[torch.cdist(stored[asked], stored).topk(count + 1, largest=False).indices]
-    found = memory.nearest(memory.keys(stored[asked]), count + 1)[0] % memory.store.size
-    return np.mean([len(set(a) & set(b) - {own}) / count for a, b, own in zip(exact, found, slots[asked])])
-
-
-def main():
+def main(short):
     envs = open_envs(GAME, 16, 0, EnvSettings(), threads=max(torch.get_num_threads() - 1, 1))  # as train would
-    for capacity, target in TARGETS.items():
+    for capacity, target in list(TARGETS.items())[: 1 if short else None]:
         agents = [quick_agent(cls, capacity) for cls in (bt.agents.EVA, bt.agents.DQN)]
         for agent in agents:
             bt.train(agent, envs, WARM_UP, eval_interval=None, progress=False)

@@ -14,7 +14,7 @@ def most_ranks(size, seconds, bandwidth, latency):
     return max(n for n in range(1, 10_000) if 2 * (n - 1) * (latency + size / n / bandwidth) <= seconds)
 
 
-def main():
+def main(short):
     for preset, first, last in (("quick", 2400, 5600), ("paper", 2080, 2480)):
         agent, marks = quick_agent(bt.agents.DQN, 10_000, preset=preset, replay_start_size=2000), {}
         hooks = [lambda envs, agent, t, marks=marks: marks.setdefault(t, time.perf_counter())]

@@ -4,42 +4,41 @@ import json
 import math
 import sys
 import timeit
+from statistics import median
 
 import numpy as np
 import psutil
-from common import GAME, in_own_process, quick_agent, verdict
+from common import GAMES, in_own_process, verdict
 
 import backtrail as bt
 from backtrail.replay.samplers import PrioritizedSampler
 from backtrail.replay.store import Store
 from backtrail.replay.windows import Windows
 
-LANES, EPISODE = 8, 400
-EMBEDDING_BYTES = 512 * 2 + 64 * 4 + 4  # the embedding in float16, its search key, and the key's norm
+LANES, PLAYED = 4, 1000
 
 
-def resident_bytes_a_step(name, steps):
-    """How much the process grows while real frames, played over and over, fill replay."""
-    envs, rng = bt.make_env(GAME, LANES), np.random.default_rng(0)
-    frames = [envs.reset()[0]] + [envs.step(rng.integers(6, size=LANES))[0] for _ in range(EPISODE)]
-    agent = quick_agent(getattr(bt.agents, name), steps, model="nature")
-    agent.q_values(frames[0])
-    embedding, state = rng.random((LANES, 512), np.float32), np.ones((LANES, agent.network.state_size), np.float32)
-    nothing, process = np.zeros(LANES, bool), psutil.Process()
-    before = process.memory_info().rss
-    agent._allocate(LANES)
-    replay = agent.replay
-    for row in range(steps // LANES):
-        step = row % EPISODE
-        replay.store.begin_step((frames[step],))
-        if agent.recurrent:
-            replay.windows.record_state(state)
-        if replay.memory is not None:
-            replay.memory.write(replay.store.newest_slots, embedding)
-        if step == 0:
-            replay.index.refresh()
-        replay.store.add(nothing + 1, nothing + 1.0, nothing, nothing | (step == EPISODE - 1), (frames[step + 1],))
-    return (process.memory_info().rss - before) / steps
+def resident_bytes_a_step(game, steps):
+    """How much the process grows while replay is filled with 1,000 steps of four random games, over and over."""
+    envs, rng = bt.make_env(f"{game}NoFrameskip-v4", LANES, seed=0), np.random.default_rng(0)
+    obs, played = envs.reset()[0], []
+    for _ in range(PLAYED):
+        next_obs, _, terminated, truncated, _ = envs.step(rng.integers(envs.single_action_space.n, size=LANES))
+        played.append((obs, next_obs.copy(), ended := terminated | truncated))
+        obs = envs.reset(options={"reset_mask": ended})[0].copy() if ended.any() else played[-1][1]
+
+    def filled(capacity):
+        store, no = Store(capacity, LANES, [(obs.shape[1:], obs.dtype)]), np.zeros(LANES, bool)
+        for row in range(capacity // LANES):
+            before, after, ended = played[row % PLAYED]
+            store.begin_step((before,))
+            store.add(no + 1, no + 1.0, no, ended, (after,))
+        return store
+
+    filled(100)  # numba's own memory is not replay's
+    before = psutil.Process().memory_info().rss
+    store = filled(steps)
+    return (psutil.Process().memory_info().rss - before) / store.size
 
 
 def microseconds_to_sample_and_update(size):
@@ -50,14 +49,10 @@ def microseconds_to_sample_and_update(size):
     return 1e6 * min(timeit.repeat(lambda: sampler.update(sampler.sample(64).starts, rng.random(64)), number=500)) / 500
 
 
-def main():
-    for name in ("DQN", "RecurrentDQN", "EVA"):
-        limit = 7500 + EMBEDDING_BYTES * (name == "EVA")
-        for steps in (20_000, 200_000):
-            used = in_own_process("replay_cost.py", name, steps)
-            print(f"  {name}, {steps:,} steps: {used:,.0f} bytes a step; target {limit:,} {verdict(used < limit)}")
-    used = in_own_process("replay_cost.py", "EVA", 1_000_000) / 1000
-    print(f"  EVA, 1,000,000 steps: {used:.2f} GB; target 8.5 {verdict(used < 8.5)}")
+def main(short):
+    used = {game: in_own_process("replay_cost.py", game, 50_000) for game in (GAMES[::7] if short else GAMES)}
+    print("  bytes a step: " + ", ".join(f"{game} {size:,.0f}" for game, size in used.items()))
+    print(f"  the median game: {median(used.values()):,.0f}; target 1,500 {verdict(median(used.values()) <= 1500)}")
     small, large = map(microseconds_to_sample_and_update, (100_000, 1_000_000))
     limit = math.log(1e6) / math.log(1e5)
     print(

@@ -13,7 +13,7 @@ from common import verdict
 import backtrail as bt
 
 
-def main():
+def main(short):
     command = [sys.executable, "-m", "backtrail", "--help"]
     seconds = min(timeit.repeat(lambda: subprocess.run(command, capture_output=True, check=True), number=1, repeat=3))
     print(f"  backtrail --help: {seconds:.2f} s")

@@ -1,17 +1,24 @@
-"""Where the time of one step of EVA's quick preset goes, with 100,000 steps in replay."""
+"""Where the time of a step of Pong goes, with 100,000 steps in replay."""
 
 import time
 from collections import Counter
 
 from common import GAME, fill_by_repeating, quick_agent
+from workloads import LEARNING_BOUND
 
 import backtrail as bt
 
-WARM_UP, STEPS = 4000, 8000
+WARM_UP, STEPS = 4160, 3200
 
 
-def main():
-    agent, spent, inner, marks = quick_agent(bt.agents.EVA, 100_000), Counter(), [0.0], []
+def main(short):
+    break_down("EVA's defaults", quick_agent(bt.agents.EVA, 100_000))
+    if not short:
+        break_down("the small network, learning-bound", quick_agent(bt.agents.DQN, 100_000, **LEARNING_BOUND))
+
+
+def break_down(name, agent):
+    spent, inner, marks = Counter(), [0.0], []
 
     def charge(part, owner, *names):
         """Time spent in these methods goes to `part`, less what they spend in other timed methods."""
@@ -35,15 +42,15 @@ def main():
             charge("waiting for the emulator", envs, "send", "recv", "reset")
             charge("acting and storing", agent, "batch_act", "batch_observe")
             charge("learning", agent, "learn_ahead")
-            charge("sampling", replay.index, "refresh", "sample", "update")
-            charge("sampling", replay.store, "read")
-            charge("planning", agent._actor.planner, "adjust")
-            charge("planning", replay.memory, "write")
+            charge("sampling and decoding", replay.index, "refresh", "sample", "update")
+            charge("sampling and decoding", replay.store, "read", "read_trajectory")
+            if agent._planner:
+                charge("planning", agent._planner, "values", "on_update")
         if t in (WARM_UP, WARM_UP + STEPS):
             marks.append(time.perf_counter())
 
     bt.train(agent, GAME, WARM_UP + STEPS, eval_interval=None, hooks=[instrument], progress=False)
     total = marks[1] - marks[0]
-    print(f"  {STEPS / total:,.0f} steps/s; the emulator runs beside learning")
+    print(f"  {name}: {STEPS / total:,.0f} steps/s; the emulator runs beside learning")
     for part, seconds in [*spent.most_common(), ("the rest", total - spent.total())]:
-        print(f"  {part}: {1e6 * seconds / STEPS:.0f} µs a step ({seconds / total:.0%})")
+        print(f"    {part}: {1e6 * seconds / STEPS:.0f} µs a step ({seconds / total:.0%})")

@@ -25,12 +25,13 @@ def filled(size):
     return agent
 
 
-def main():
+def main(short):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     agents = [filled(size) for size in SIZES]
     rounds = [
-        [timeit.timeit(lambda agent=agent: agent._update(range(1)), number=5) / 5 for agent in agents] for _ in range(7)
+        [timeit.timeit(lambda agent=agent: agent.learn(1), number=5) / 5 for agent in agents]
+        for _ in range(3 if short else 7)
     ]
     seconds = np.median(rounds, 0)
     torch.set_num_threads(threads)
