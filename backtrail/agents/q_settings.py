@@ -15,7 +15,7 @@ from backtrail.explorers import Greedy
 from backtrail.learners.head import Head
 from backtrail.parts import NStep, Prioritized, Scalar, Uniform
 from backtrail.settings.common import PARTS, Family
-from backtrail.settings.q import QSettings, planning_method, q_preset
+from backtrail.settings.q import R2D2_TARGET_UPDATES, QSettings, planning_method, q_preset
 from backtrail.settings.recipes import recipe_preset
 
 
@@ -44,6 +44,8 @@ def resolve(
     settings = usual.overridden(given)
     if settings.recurrence.period == usual.recurrence.period and settings.period > settings.sequence_length:
         settings = settings.updated({"recurrence": {"period": None}})
+    if preset == "paper" and recurrent and "target_update_interval" not in given:
+        settings = settings.updated({"target_update_interval": R2D2_TARGET_UPDATES * settings.update_interval})
     settings.check()
     _require_meaning(settings, *parts["head"])
     explorer = Greedy() if settings.noisy or (recipe == "rainbow" and noisy_layers(model)) else chosen["explorer"]

@@ -163,20 +163,22 @@ _QUICK_RECURRENT["table"] = dict(
     optimization=dict(epsilon=1e-7, final_lr_ratio=0.2),
 )
 
-# Mnih et al. 2015, in the units of its released code: intervals count steps.
+# Mnih et al. 2015, in the units of its released code: intervals count steps. Its ε of 0.01 is for a loss that is
+# summed over the 32 samples, and ours is their mean.
 _PAPER: Layer = dict(
     explorer=LinearDecayEpsilonGreedy(1.0, 0.1, 1_000_000),
     lr=2.5e-4,
     replay_capacity=1_000_000,
     replay_start_size=50_000,
     target_update_interval=10_000,
-    optimization=dict(algorithm="rmsprop", epsilon=0.01, max_grad_norm=None),
+    optimization=dict(algorithm="rmsprop", epsilon=0.01 / 32**2, max_grad_norm=None),
     planning=dict(values="fresh", key_size=None),
 )
 # van Hasselt et al. 2016, the tuned version.
 _PAPER_DOUBLE: Layer = dict(explorer=LinearDecayEpsilonGreedy(1.0, 0.01, 1_000_000), target_update_interval=30_000)
 # Kapturowski et al. 2019. Its 256 actors ran beside the learner; here one update follows every 5,120 steps,
 # which replays each step about once, and the target network is copied every 2,500 updates.
+R2D2_TARGET_UPDATES = 2500
 _PAPER_RECURRENT: Layer = dict(
     explorer=PerEnvEpsilonGreedy(0.4, 7.0),
     gamma=0.997,
@@ -192,7 +194,7 @@ _PAPER_RECURRENT: Layer = dict(
     sequence_length=80,
     burn_in=40,
     update_interval=5120,
-    target_update_interval=2500 * 5120,
+    target_update_interval=R2D2_TARGET_UPDATES * 5120,
     optimization=dict(algorithm="adam", epsilon=1e-3),
     priorities=dict(alpha=0.9, beta=0.6),
     recurrence=dict(period=40, skip=False),
