@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from backtrail.envs.make import make_env, spaces_of
     from backtrail.envs.tokens import TokenEnvs, Vocabulary
     from backtrail.report.curves import plot
+    from backtrail.report.distributions import plot_returns
     from backtrail.report.page import write_report
     from backtrail.run.evaluation import Evaluation, evaluate
     from backtrail.run.export import export
@@ -28,6 +29,7 @@ _NAMES = {
     "envs.make": ("make_env", "spaces_of"),
     "envs.tokens": ("TokenEnvs", "Vocabulary"),
     "report.curves": ("plot",),
+    "report.distributions": ("plot_returns",),
     "report.page": ("write_report",),
     "run.video": ("watch",),
     "run.evaluation": ("Evaluation", "evaluate"),
@@ -62,6 +64,7 @@ __all__ = [
     "ops",
     "parts",
     "plot",
+    "plot_returns",
     "replay",
     "run_study",
     "schedules",

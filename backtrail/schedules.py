@@ -33,7 +33,7 @@ class Schedule:
                 raise UsageError(f"{type(self).__name__} takes steps or share, not both. Leave one out.")
 
     def __call__(self, t: int, run_length: int) -> float:
-        """The value at step `t`."""
+        """The value at step `t` of a run of `run_length` steps."""
         progress = t / (self.steps or self.share * run_length)
         return self.end if progress >= 1 else self.between(progress)
 
@@ -43,21 +43,21 @@ class Schedule:
 
 
 class Linear(Schedule):
-    """A straight line."""
+    """A straight line from `start` to `end`, over `steps` or a `share` of the run."""
 
     def between(self, progress: float) -> float:
         return self.start + (self.end - self.start) * progress
 
 
 class Cosine(Schedule):
-    """Half a cosine wave."""
+    """Half a cosine wave from `start` to `end`, over `steps` or a `share` of the run."""
 
     def between(self, progress: float) -> float:
         return self.end + (self.start - self.end) * (1 + math.cos(math.pi * progress)) / 2
 
 
 class Exponential(Schedule):
-    """Equal ratios in equal times. Both ends must be above 0."""
+    """Equal ratios in equal times, from `start` to `end`, both above 0, over `steps` or a `share` of the run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

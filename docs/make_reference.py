@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
 import backtrail as bt
-from backtrail.envs.base import Envs
+from backtrail.agents.actor import Decision
+from backtrail.replay.episodic import EpisodicReplay
 from backtrail.settings.fields import Settings
 from backtrail.settings.run import EnvSettings, RunSettings, run_preset
 
@@ -115,41 +117,70 @@ def settings_page():
     )
 
 
-def call_of(name, thing):
-    if inspect.isclass(thing) and issubclass(thing, Settings | Exception):
-        return name
-    signature = inspect.signature(thing)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    return name + str(inspect.Signature(bare))
+# Given to the user, and never made by them.
+NOT_MADE = ("ActionValues", "Batch", "Learner", "Values", "Evaluation", "TrainingResult", "Episode", "agent.replay")
+INTERNAL = (
+    *("record_spec", "from_record", "rebuild", "description", "require_parts", "prepare", "allocate", "begin_step"),
+    *("end_step", "require_columns"),
+)
 
 
-def entry(name, thing, listed):
-    """Each method is listed once, under the first class that has it."""
-    lines = [f"\n### `{name}`\n", f"`{call_of(name, thing)}`\n", (inspect.getdoc(thing) or "") + "\n"]
-    for key, method in inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else ():
-        ours = method.__module__.startswith("backtrail") and not issubclass(thing, Settings)
-        if ours and key[0] != "_" and method not in listed and (method.__doc__ or key in PROTOCOL):
-            listed.add(method)
-            about = inspect.cleandoc(method.__doc__ or "")
-            lines.append(f"- `{call_of(key, method)}` {' '.join(about.split())}".rstrip())
-    return "\n".join(lines).rstrip() + "\n"
+def signature_of(name, thing):
+    """None where there is nothing to show: settings have their own page, and DQN's variants take DQN's arguments."""
+    if inspect.isclass(thing):
+        is_variant = issubclass(thing, bt.agents.DQN) and thing is not bt.agents.DQN
+        if is_variant or name in NOT_MADE or issubclass(thing, Settings | Exception):
+            return None
+    parameters = inspect.signature(thing).parameters.values()
+    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
+
+
+def sections():
+    packages = [name for name in bt.__all__ if inspect.ismodule(getattr(bt, name))]
+    top = sorted(set(bt.__all__) - set(packages), key=lambda name: (name[0].isupper(), name))
+    yield "`bt`", {name: getattr(bt, name) for name in top}
+    for package in packages:
+        module = getattr(bt, package)
+        yield f"`bt.{package}`", {name: getattr(module, name) for name in module.__all__}
+    yield "What an agent gives", {"agent.replay": EpisodicReplay, "agent.last_decision": Decision}
+
+
+def members(cls, listed):
+    """Our documented methods and properties. Each is listed once, under the first class that has it."""
+    for key in dir(cls) if inspect.isclass(cls) and not issubclass(cls, Settings) else ():
+        member = inspect.getattr_static(cls, key)
+        function = getattr(member, "fget", None) or getattr(member, "func", member)
+        ours = inspect.isfunction(function) and function.__module__.startswith("backtrail") and function.__doc__
+        if ours and (key[0] != "_" or key == "__call__") and key not in INTERNAL and function not in listed:
+            listed.add(function)
+            yield key, signature_of(key, function) if function is member else None, inspect.cleandoc(function.__doc__)
 
 
 def api_page():
-    text, listed = API_INTRO, {getattr(Envs, name) for name in ("record_spec", "from_record")}
-    listed |= {getattr(bt.agents.DQN, name) for name in ("rebuild", "description", "require_parts", "prepare")}
-    packages = [name for name in bt.__all__ if inspect.ismodule(getattr(bt, name))]
-    top = sorted(set(bt.__all__) - set(packages), key=lambda name: (name[0].isupper(), name))
-    text += "\n## `bt`\n" + "".join(entry(name, getattr(bt, name), listed) for name in top)
-    for package in packages:
-        module = getattr(bt, package)
-        text += f"\n## `bt.{package}`\n" + "".join(
-            entry(name, getattr(module, name), listed) for name in module.__all__
-        )
+    text, listed = API_INTRO, set()
+    for title, things in sections():
+        text += f"\n## {title}\n"
+        for name, thing in things.items():
+            call = "" if (signature := signature_of(name, thing)) is None else f"`{name}{signature}`\n\n"
+            lines = [f"- `{key}{own or ''}` {' '.join(about.split())}\n" for key, own, about in members(thing, listed)]
+            text += f"\n### `{name}`\n\n{call}{inspect.getdoc(thing)}\n" + "\n" * bool(lines) + "".join(lines)
     return text
 
 
-PROTOCOL = ("act", "observe", "get_statistics")
+def undescribed():
+    """By function, the arguments that its description does not name."""
+    found, listed = {}, set()
+    for name, thing in (item for _, things in sections() for item in things.items()):
+        entries = [("", signature_of(name, thing), inspect.getdoc(thing)), *members(thing, listed)]
+        for key, signature, about in entries:
+            named = set(re.findall(r"\w+", " ".join(re.findall("`([^`]+)`", about))))
+            if missing := [
+                argument for argument in (signature.parameters if signature else ()) if argument not in named
+            ]:
+                found[f"{name}.{key}".rstrip(".")] = missing
+    return found
+
+
 PAGES = {Path(__file__).with_name("settings.md"): settings_page, Path(__file__).with_name("api.md"): api_page}
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def test_python_snippets_run(page, briefly):
     assert names["agent"].get_statistics()
 
 
-@pytest.mark.parametrize("name", ["training.md", "resuming.md", "figures.md"])
+@pytest.mark.parametrize("name", ["training.md", "resuming.md", "figures.md", "environments.md"])
 def test_commands_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
@@ -68,6 +68,8 @@ EXAMPLES = [
     (["train_dqn_atari.py --double", "compare_policies.py runs/dqn", "plot_curves.py runs --goal 18"], "Boltzmann"),
     (["train_recurrent_dqn_atari.py --flicker 0.5"], "stochastic"),
     (["train_eva_atari.py --recurrent"], "without planning"),
+    (["train_c51_atari.py", "train_qr_dqn_atari.py --munchausen"], "stochastic"),
+    (["train_iqn_atari.py --cvar 0.5", "train_rainbow_atari.py --recurrent"], "stochastic"),
     (["own_loop.py --steps 400"], "greedy"),
     (["train_reinforce.py", "train_reinforce_atari.py"], "sampled"),
     (["train_qmix.py --neighbours --steps 600"], "agent_2"),
@@ -94,3 +96,7 @@ def test_every_example_is_run():
 
 def test_runs_survive_being_killed():
     assert python("benchmarks/kills.py", "--kills=8", "--length=0.4").count("2 kills") == 4
+
+
+def test_the_api_page_describes_every_argument():
+    assert runpy.run_path(ROOT / "docs/make_reference.py")["undescribed"]() == {}

@@ -19,8 +19,9 @@ from backtrail.nn.cores import Core
 from backtrail.nn.custom import Reader, Torso, UserSequenceNetwork, UserTorso
 from backtrail.nn.dense import dense_chain
 from backtrail.nn.device import use_bf16
+from backtrail.nn.heads import made_noisy
 from backtrail.nn.network import ComposedNetwork, Network
-from backtrail.nn.noise import Noise, made_noisy
+from backtrail.nn.noise import Noise
 from backtrail.nn.seeding import SeededWeights
 from backtrail.nn.torsos import SMALL_FRAME, SMALL_FROM, BuiltinTorso, use_fast_paths, width_of_images
 from backtrail.settings.common import MODELS, PARTS, AgentSettings, Family

@@ -47,7 +47,10 @@ class Envs(VectorEnv):
         self._started = self._sent = False
 
     def reset(self, *, seed: int | Seeds | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        """`seed` is one for all, from which each environment's is derived, or a list with one each."""
+        """`seed` is one for all, from which each environment's is derived, or a list with one each.
+
+        `options` may hold a "reset_mask", which is true for those to reset.
+        """
         if self._sent:
             self.recv()
         mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)

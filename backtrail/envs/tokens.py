@@ -14,7 +14,7 @@ END = 0  # the id of padding in a source, of "nothing yet" as the previous token
 
 
 class Vocabulary:
-    """Tokens and their ids, which count from 1 in order of first appearance. Id 0 ends a sequence."""
+    """`tokens` and their ids, which count from 1 in order of first appearance. Id 0 ends a sequence."""
 
     def __init__(self, tokens: Iterable[Hashable]) -> None:
         self.tokens = list(dict.fromkeys(tokens))
@@ -27,7 +27,7 @@ class Vocabulary:
         return len(self.tokens) + 1
 
     def encode(self, sequences: Iterable[Sequence[Hashable]], width: int) -> np.ndarray:
-        """Ids [sequences, width], padded with 0."""
+        """The ids of `sequences`, each padded with 0 to `width`."""
         sequences = list(sequences)
         ids = np.zeros((len(sequences), width), np.int64)
         for index, sequence in enumerate(sequences):
@@ -44,7 +44,7 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Iterable[int]) -> list[Any]:
-        """The tokens before the first 0."""
+        """The tokens of `ids`, up to the first 0."""
         ids = [*map(int, ids), END]
         return [self.tokens[index - 1] for index in ids[: ids.index(END)]]
 
@@ -52,8 +52,11 @@ class Vocabulary:
 class TokenEnvs(Envs):
     """`n_envs` episodes at once. Each draws one of `sources`, and ends at the end action or at `max_length` tokens.
 
-    Only then is `reward(source, output)` called, with the source as it was given and a list of target tokens.
-    An observation holds the `source` ids, the `previous` token and the `position` in the output.
+    Only then is `reward(source, output)` called, with the source as it was given and a list of target tokens. An
+    observation holds the `source` ids, the `previous` token and the `position` in the output.
+
+    `source_vocabulary` and `target_vocabulary` are `Vocabulary`s or their tokens. `max_source_length` is the longest
+    source that it will ever be given, and `seed` that of the draws.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class TokenEnvs(Envs):
         self._written = np.zeros((n_envs, max_length + 1), np.int64)  # column 0 stays 0: nothing written yet
 
     def generate(self, agent: Any, sources: Sequence[Sequence[Hashable]], policy: str = "greedy") -> list[list[Any]]:
-        """What the agent writes for each of these sources, which need not be the environment's own."""
+        """What the `agent` writes by its `policy` for `sources`, which need not be the environment's own."""
         outputs: list[list[Any]] = []
         all_ids = self.source_vocabulary.encode(sources, self._width)
         for ids in np.array_split(all_ids, math.ceil(len(all_ids) / 1024)) if len(all_ids) else ():
@@ -101,7 +104,8 @@ class TokenEnvs(Envs):
     def teacher_forcing(
         self, sources: Sequence[Any], targets: Sequence[Any]
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """For a supervised warm start: the observations [T, B] of writing `targets`, and the actions that do.
+        """For a supervised warm start: the observations [T, B] of writing `targets` for `sources`, and the actions that
+        do.
 
         Actions past a target's end are −100, which `cross_entropy` ignores.
         """

@@ -15,7 +15,7 @@ class Explorer(Stateful):
     def select_actions(
         self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
     ) -> np.ndarray:
-        """Actions [B] from action values [B, A], or noisy actions [B, D] from continuous ones [B, D].
+        """Actions [B] from action `values` [B, A], or noisy actions [B, D] from continuous ones [B, D].
 
         `t` is the agent's step count, and `mask` [B, A] is true for legal actions. Draw from `rng` only.
         """

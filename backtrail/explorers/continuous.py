@@ -32,9 +32,9 @@ class AdditiveGaussian(Explorer):
 
 @dataclass
 class AdditiveOU(Explorer):
-    """Adds Ornstein-Uhlenbeck noise, `x ← x + θ(μ − x) + σ·N(0, 1)`: one process for each episode.
+    """Adds Ornstein-Uhlenbeck noise, `x ← x + theta·(mu − x) + sigma·N(0, 1)`: one process for each episode.
 
-    An episode starts at μ with `start_with_mu`, and otherwise from the stationary distribution.
+    An episode starts at `mu` with `start_with_mu`, and otherwise from the stationary distribution.
     """
 
     mu: float = 0.0

@@ -49,7 +49,7 @@ class EpsilonGreedy(Explorer):
 
 @dataclass
 class ConstantEpsilonGreedy(EpsilonGreedy):
-    """ε-greedy with a fixed ε."""
+    """ε-greedy with a fixed `epsilon`."""
 
     epsilon: float
 

@@ -67,10 +67,11 @@ class Learner:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """It steps the network's weights and those of auxiliary modules."""
         return self.gradient_step.optimizer
 
     def update(self, batch: Batch) -> UpdateResult:
-        """One gradient step on this batch."""
+        """One gradient step on this `batch`."""
         raise NotImplementedError
 
     def sync_target(self, tau: float = 1.0) -> None:

@@ -32,7 +32,7 @@ class Distribution(NamedTuple):
         return self.atoms[..., 0] if self.atoms.shape[-1] == 1 else self.atoms.mean(-1)
 
     def of(self, action: Tensor) -> "Distribution":
-        """From [..., A, N], that of the actions [...]."""
+        """From [..., A, N], that of each `action` [...]."""
         return Distribution(select(self.atoms, action), None if self.probs is None else select(self.probs, action))
 
     def under(self, policy: Tensor) -> "Distribution":
@@ -50,23 +50,29 @@ class Head(Part):
     is_scalar = False  # whether it learns only the mean
 
     def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
-        """The module from an embedding [..., `size`] to the output. `noise.rng` is a stream that it may draw from."""
+        """The module from an embedding [..., `size`] to the output for `n_actions`, `dueling` or not.
+
+        It may draw from `noise.rng`, which is None where it must be deterministic.
+        """
         raise NotImplementedError
 
     def distribution(self, output: Tensor) -> Distribution:
-        """Each action's returns, [..., A, N]."""
+        """Each action's returns, [..., A, N], from the `output`."""
         raise NotImplementedError
 
     def loss(self, output: Tensor, action: Tensor, target: Distribution) -> tuple[Tensor, Tensor]:
-        """The loss and the priority, both [T, B], of the actions taken against the `target` [T, B, M]."""
+        """The loss and the priority, both [T, B], of the `output` for each `action` against the `target` [T, B, M]."""
         raise NotImplementedError
 
     def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
-        """The output, from what the user's whole network `returned`."""
+        """The output for `n_actions`, from what the user's whole network `returned`. `noise` is as in `layer`."""
         return returned
 
     def adapt(self, layer: nn.Module | None, output: Tensor, target: Distribution, group: Group) -> None:
-        """Called after each update with its output and target. `layer` is None for the user's whole network."""
+        """Called after each update with its `output` and `target`. `layer` is None for the user's whole network.
+
+        `group.gather(value)` gives every rank's value under torchrun.
+        """
 
 
 class Valuation(NamedTuple):

@@ -40,5 +40,5 @@ class Part(Stateful):
     context: Context
 
     def setup(self, context: Context) -> None:
-        """Called once, when the agent's network has been made. Modules made here are seeded by the run's seed."""
+        """Called once with a `context`, when the network has been made. Modules made here follow the run's seed."""
         self.context = context

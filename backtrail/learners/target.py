@@ -69,4 +69,5 @@ class Target(Part):
     steps = 1
 
     def __call__(self, batch: Batch, values: Values) -> Backup:
+        """The `Backup` of the trained steps of `batch`. `values` are the networks' view of it."""
         raise NotImplementedError

@@ -38,15 +38,15 @@ class Values:
         self.networks, self.batch, self.augmentation = networks, batch, augmentation
 
     def target_at(self, rows: Rows) -> ActionValues:
-        """The target network's, without gradients."""
+        """The target network's `ActionValues` at `rows`, without gradients."""
         return self._at(self.networks.target, rows)
 
     def online_at(self, rows: Rows) -> ActionValues:
-        """The online network's, without gradients."""
+        """The online network's `ActionValues` at `rows`, without gradients."""
         return self._at(self.networks.online, rows)
 
     def bootstrap(self, rows: Rows) -> Distribution:
-        """The target network's returns for the best legal action. With `double`, the online network picks that."""
+        """The target network's returns at `rows` for the best legal action, which `double` lets the online one pick."""
         values = self.target_at(rows)
         selector = self.online_at(rows) if self.networks.valuation.settings.double else values
         return values.distribution.of(selector.greedy)

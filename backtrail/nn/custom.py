@@ -24,7 +24,7 @@ Reader = Callable[[Any, Noise], Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Torso:
-    """Marks a module as a torso, `obs[B] -> features[B, F]`. Backtrail adds the core and the head."""
+    """Marks a `module` as a torso, `obs[B] -> features[B, F]`. Backtrail adds the core and the head."""
 
     module: nn.Module
 

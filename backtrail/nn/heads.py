@@ -1,11 +1,12 @@
 """A network's last layers: from an embedding to action values, their distributions, or a policy's parameters."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from backtrail.nn.noise import Noise
+from backtrail.nn.noise import Noise, NoisyLinear
 
 
 class LinearHead(nn.Linear):
@@ -24,12 +25,27 @@ def dueling(output: Tensor, axis: int = -1) -> Tensor:
     return advantage + (value - advantage.mean(axis, keepdim=True))
 
 
+class Dueling(nn.Module):
+    def forward(self, output: Tensor) -> Tensor:
+        return dueling(output)
+
+
 class DuelingHead(LinearHead):
     def __init__(self, size: int, n_actions: int) -> None:
         super().__init__(size, 1 + n_actions)
 
     def forward(self, embedding: Tensor) -> Tensor:
         return dueling(super().forward(embedding))
+
+
+def made_noisy(module: nn.Module, sigma: float, noise: Noise) -> nn.Module:
+    """The module, with each of its linear layers noisy."""
+    if type(module) in (nn.Linear, LinearHead, DuelingHead, CosineLayer):
+        noisy = NoisyLinear(cast(nn.Linear, module), sigma, noise)
+        return nn.Sequential(noisy, Dueling()) if isinstance(module, DuelingHead) else noisy
+    for name, child in module.named_children():
+        setattr(module, name, made_noisy(child, sigma, noise))
+    return module
 
 
 class AtomsHead(nn.Module):
@@ -64,6 +80,16 @@ class CategoricalHead(AtomsHead):
         return with_last_row(super().forward(embedding), self.bounds[0] + (self.bounds[1] - self.bounds[0]) * along)
 
 
+class CosineLayer(nn.Linear):
+    """Starts near 1 for every fraction, so that the embedding is not scrambled before the quantiles differ."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        with torch.no_grad():
+            self.weight *= 0.1
+            self.bias.fill_(1)
+
+
 class ImplicitQuantileHead(nn.Module):
     """IQN's `f(ψ ⊙ φ(τ))` (Dabney et al. 2018): quantiles, and their fractions τ as the last row.
 
@@ -82,7 +108,7 @@ class ImplicitQuantileHead(nn.Module):
     ) -> None:
         super().__init__()
         self.counts, self.is_dueling, self.noise = counts, is_dueling, noise
-        self.phi = nn.Linear(n_cosines, size)
+        self.phi = CosineLayer(n_cosines, size)
         hidden = [nn.Linear(size, hidden_size), nn.ReLU(True)] if hidden_size else []
         self.f = nn.Sequential(*hidden, LinearHead(hidden_size or size, n_actions + is_dueling))
 

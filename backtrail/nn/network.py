@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from backtrail.kernels.dense import DenseChain
+from backtrail.kernels.hooks import is_watched
 from backtrail.nn.cores import Core, Previous
 from backtrail.nn.device import upload
 from backtrail.nn.noise import Noise
@@ -100,6 +101,8 @@ class ComposedNetwork(Network):
         return self.head
 
     def step(self, obs: Obs) -> tuple[Tensor, Tensor]:
+        if is_watched([self]):
+            return super().step(obs)
         embedding = self.in_precision(self.torso, obs).float()
         return self.head(embedding), embedding
 

@@ -63,12 +63,3 @@ class NoisyLinear(nn.Linear):
         )
         # Two products with the batch cost less than forming the noisy matrix and its gradient.
         return mean + nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma) * noise_out
-
-
-def made_noisy(module: nn.Module, sigma: float, noise: Noise) -> nn.Module:
-    """The module, with each of its linear layers noisy."""
-    if isinstance(module, nn.Linear):
-        return NoisyLinear(module, sigma, noise)
-    for name, child in module.named_children():
-        setattr(module, name, made_noisy(child, sigma, noise))
-    return module

@@ -14,8 +14,11 @@ from backtrail.nn.seeding import SeededWeights
 class EncoderDecoder(nn.Module):
     """A bidirectional GRU reads the source, and a GRU writes with dot-product attention (Luong et al. 2015).
 
-    It is made for the spaces of a `TokenEnvs`. The encoder's outputs ride in the recurrent state, so it runs once
-    a sequence: where `position` is 0. `encoder_lr` and `decoder_lr` replace the agent's `lr` for those halves.
+    It is made for the spaces of a `TokenEnvs`. The encoder's outputs ride in the recurrent state, so it runs once a
+    sequence: where `position` is 0. `encoder_lr` and `decoder_lr` replace the agent's `lr` for those halves.
+
+    `observation_space` and `action_space` are those spaces, `hidden_size` the layers' width, and `seed` that of the
+    weights.
     """
 
     def __init__(
@@ -75,7 +78,7 @@ class EncoderDecoder(nn.Module):
         ]
 
     def encode(self, source: Tensor) -> Tensor:
-        """The state [B, S] before the first token: the decoder's, then the encoder's output at each place."""
+        """The state [B, S] before the first token: the decoder's, then the encoder's at each place of `source`."""
         embedded = self.encoder["tokens"](source.T)
         length, place = (source != 0).sum(1), torch.arange(self.width, device=source.device)[:, None]
         batch = torch.arange(source.shape[0], device=source.device)
@@ -87,7 +90,7 @@ class EncoderDecoder(nn.Module):
         return torch.cat([summary, outputs.transpose(0, 1).flatten(1)], 1)
 
     def forward(self, obs: dict[str, Tensor], state: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits or action values [T, B, tokens], the decoder's features, and the next state."""
+        """From `obs` [T, B] and a `state`: logits or action values, the decoder's features, and the next state."""
         source, starting = obs["source"][0], obs["position"][0] == 0
         if state is None:
             state = self.encode(source)

@@ -7,7 +7,8 @@ from torch import Tensor
 def categorical_projection(atoms: Tensor, probs: Tensor, support: Tensor) -> Tensor:
     """C51's Φ (Bellemare et al. 2017): the probabilities [..., M] on the evenly spaced `support` [M].
 
-    Each atom is shared between its two neighbours, which keeps the mean. Atoms outside go to the nearer end.
+    Each of the `atoms` [..., N] shares its `probs` between its two neighbours, which keeps the mean. Atoms outside
+    go to the nearer end.
     """
     last = len(support) - 1
     place = ((atoms - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
@@ -22,8 +23,8 @@ def quantile_huber_loss(
 ) -> Tensor:
     """`Σ_i E_j |τ_i − 1{z_j < θ_i}| · Huber_κ(z_j − θ_i) / κ` (Dabney et al. 2018), as [...].
 
-    `quantiles` θ and their `fractions` τ are [..., N], and the target's `atoms` z [..., M]. κ = 0 is the plain
-    quantile regression loss. Only `quantiles` get a gradient.
+    `quantiles` θ and their `fractions` τ are [..., N], and the target's `atoms` z and their `probs` [..., M].
+    `kappa` = 0 is the plain quantile regression loss. Only `quantiles` get a gradient.
     """
     with torch.no_grad():  # the pairs are many, so the loss and its slope are found in one pass, without a graph
         error = atoms.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [..., N, M]
@@ -35,7 +36,7 @@ def quantile_huber_loss(
 
 
 def cvar(atoms: Tensor, probs: Tensor | None, alpha: float) -> Tensor:
-    """The conditional value at risk: the mean of the worst share `alpha` of the returns."""
+    """The conditional value at risk: the mean of the worst share `alpha` of the `atoms`, which have `probs`."""
     atoms, order = atoms.sort(-1)
     probs = torch.full_like(atoms, 1 / atoms.shape[-1]) if probs is None else probs.gather(-1, order)
     counted = torch.minimum(probs, (alpha - probs.cumsum(-1) + probs).clamp(min=0))

@@ -12,7 +12,11 @@ _ILLEGAL = -1e9
 
 
 def gumbel_softmax(logits: Tensor, gumbel: Tensor, choices: Tensor, legal: Tensor, temperature: float) -> Tensor:
-    """A one-hot sample of each choice, with the gradient of its softmax relaxation (Jang et al. 2017)."""
+    """A one-hot sample of each choice, with the gradient of its softmax relaxation (Jang et al. 2017).
+
+    `logits` and their `gumbel` noise are [..., K]. `choices` [G, ..., K] marks each choice's entries, and `legal`
+    those allowed. `temperature` is the relaxation's.
+    """
     action, noisy = torch.zeros_like(logits), (logits + gumbel) / temperature
     for run in choices:
         soft = noisy.masked_fill(~(run & legal), _ILLEGAL).masked_fill(~run, 2 * _ILLEGAL).softmax(-1)

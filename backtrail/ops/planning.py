@@ -14,9 +14,9 @@ def trajectory_backup(
 ) -> np.ndarray:
     """Q_NP [T, B, A] along B remembered trajectories.
 
-    `q` and `legal` are [T + 1, B, A]; the rest are [T, B]. Going backwards, the action taken gets
-    `r_t + γ·max_a Q_NP(s_{t+1}, a)`, or `r_t` alone on a terminal step. Other actions, and every state from
-    the first step that is not valid, keep the network's value.
+    `q` and `legal` are [T + 1, B, A]; `action`, `reward`, `terminal` and `valid` are [T, B]. Going backwards, the
+    action taken gets `r_t + gamma·max_a Q_NP(s_{t+1}, a)`, or `r_t` alone on a terminal step. Other actions, and
+    every state from the first step that is not valid, keep the network's value.
     """
     options = q if legal is None else np.where(legal | ~legal.any(-1, keepdims=True), q, -np.inf)
     taken = action[..., None] == np.arange(q.shape[-1])

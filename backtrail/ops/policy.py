@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def categorical(logits: Tensor, action: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The log-probability of each action, and the entropy, under `softmax(logits)` over the legal actions."""
+    """The log-probability of each `action`, and the entropy, under `softmax(logits)` over the `legal` actions."""
     if legal is not None:
         logits = logits.masked_fill(~legal, -1e9)  # finite, so that 0 × log 0 is 0 and so is its gradient
     log_p = logits.log_softmax(-1)
@@ -14,7 +14,7 @@ def categorical(logits: Tensor, action: Tensor, legal: Tensor | None = None) -> 
 
 
 def gaussian(mean: Tensor, log_std: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-density of each action, and the entropy, under a Gaussian with a diagonal covariance."""
+    """The log-density of each `action`, and the entropy, under a diagonal Gaussian with this `mean` and `log_std`."""
     normal = torch.distributions.Normal(mean, log_std.exp(), validate_args=False)
     return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
 
@@ -23,6 +23,8 @@ def leave_one_out_mean(returns: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """For each step [T, B], the mean return from that step on in the batch's other episodes, or 0 if none got there.
 
     Leaving an episode's own return out keeps the baseline independent of its actions, and the gradient unbiased.
+
+    `returns` count where they are `valid`.
     """
     own = returns * valid
     return (own.sum(1, keepdims=True) - own) / np.maximum(valid.sum(1, keepdims=True) - valid, 1)

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def mixed_priority(error: np.ndarray, valid: np.ndarray, eta: float) -> np.ndarray:
-    """R2D2's `η·max|δ| + (1 − η)·mean|δ|` over the valid steps of each window. [T, B] to [B]."""
+    """R2D2's `eta·max|error| + (1 − eta)·mean|error|` over the `valid` steps of each window. [T, B] to [B]."""
     size = np.where(valid, np.abs(error), 0)
     if len(size) == 1:
         return size[0]
@@ -12,6 +12,6 @@ def mixed_priority(error: np.ndarray, valid: np.ndarray, eta: float) -> np.ndarr
 
 
 def importance_weights(priority: np.ndarray, beta: float, by_mean: bool = False) -> np.ndarray:
-    """`(N·P(i))^−β` with `P ∝ priority`, scaled so that the batch's largest weight, or its mean, is 1."""
+    """`(N·P(i))^−beta` with `P ∝ priority`, scaled so that the largest weight, or `by_mean` their mean, is 1."""
     weights = (priority.min() / priority) ** beta
     return (weights / weights.mean() if by_mean else weights).astype(np.float32)

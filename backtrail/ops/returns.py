@@ -8,8 +8,8 @@ def n_step_returns(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each t: `r_t + γ r_{t+1} + … + γ^(k−1) r_{t+k−1}`, the bootstrap's factor, and k.
 
-    Inputs are [T + n − 1, B] and outputs [T, B]. k is n unless the valid steps run out or one is terminal.
-    The factor is γ^k, or 0 after a terminal step.
+    `reward`, `terminal` and `valid` are [T + n − 1, B] and the results [T, B]. k is `n` unless the valid steps run
+    out or one is terminal. The factor is `gamma`^k, or 0 after a terminal step.
     """
     if n == 1:
         return reward * valid, np.where(valid, np.float32(gamma) * ~terminal, np.float32(1)), valid.astype(np.int64)
@@ -26,7 +26,7 @@ def n_step_returns(
 
 
 def reward_to_go(reward: np.ndarray, discount: np.ndarray, bootstrap: np.ndarray) -> np.ndarray:
-    """`G_t = r_t + discount_t · G_{t+1}` over [T, B], from `G_T = bootstrap`."""
+    """`G[t] = reward[t] + discount[t] · G[t + 1]` over [T, B], from `G_T = bootstrap`."""
     returns = np.empty(reward.shape, np.float64)
     following = bootstrap
     for t in reversed(range(len(reward))):
@@ -35,7 +35,7 @@ def reward_to_go(reward: np.ndarray, discount: np.ndarray, bootstrap: np.ndarray
 
 
 def lambda_weights(lambda_: float, n: int) -> np.ndarray:
-    """The weights [n] of the 1- to n-step targets in a λ-return that is cut at n steps. They sum to 1."""
+    """The weights of the 1- to `n`-step targets in a return with `lambda_` that is cut at n steps. They sum to 1."""
     weights = lambda_ ** np.arange(n, dtype=np.float64)
     weights[:-1] *= 1 - lambda_
     return weights.astype(np.float32)

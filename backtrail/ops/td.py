@@ -16,7 +16,7 @@ def rescale(x: Tensor) -> Tensor:
 
 
 def unrescale(y: Tensor) -> Tensor:
-    """The inverse of `rescale`."""
+    """The x whose `rescale` is `y`."""
     # With u = sqrt(|x| + 1) − 1, |y| = εu² + (1 + 2ε)u. This root of it subtracts no near-equal numbers.
     b = 1 + 2 * RESCALING_EPSILON
     u = 2 * y / (b + torch.sqrt(b * b + 4 * RESCALING_EPSILON * y.abs()))
@@ -24,7 +24,7 @@ def unrescale(y: Tensor) -> Tensor:
 
 
 def select(values: Array, action: Array) -> Array:
-    """The entries of `values` [..., A] or [..., A, N] for the actions [...]."""
+    """The entries of `values` [..., A] or [..., A, N] for each `action` [...]."""
     rest = values.shape[action.ndim + 1 :]
     if isinstance(values, Tensor):
         index = action.reshape(*action.shape, 1, *[1] * len(rest)).expand(*action.shape, 1, *rest)
@@ -34,31 +34,31 @@ def select(values: Array, action: Array) -> Array:
 
 
 def greedy_action(q: Array, legal: Array | None = None) -> Array:
-    """The best legal action by `q` [..., A]. Where nothing is legal, as may be after a terminal step, it is 0."""
+    """The best `legal` action by `q` [..., A]. Where none is legal, as may be after a terminal step, it is 0."""
     if legal is not None:
         q = q.masked_fill(~legal, -torch.inf) if isinstance(q, Tensor) else np.where(legal, q, -np.inf)
     return q.argmax(-1)
 
 
 def bootstrap_value(q_t: Array, selector_t: Array | None = None, legal_t: Array | None = None) -> Array:
-    """The value in `q_t` [..., A] of the best legal action. Double Q lets `selector_t` say which that is."""
+    """The value in `q_t` [..., A] of the best action that `legal_t` allows. Double Q lets `selector_t` pick it."""
     return select(q_t, greedy_action(q_t if selector_t is None else selector_t, legal_t))
 
 
 def td_target(returns: Array, discount: Array, v_t: Array) -> Array:
-    """`R + γ^k v`, from the k-step return, its discount, and the value or the atoms that follow it."""
+    """`returns + discount · v_t`: a k-step return, γ^k, and the value or the atoms that follow."""
     return returns + discount * v_t
 
 
 def soft_policy(q: Tensor, temperature: float, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`π = softmax(q / τ)` over the legal actions, and `τ·log π`. Both are finite."""
+    """`π = softmax(q / temperature)` over the `legal` actions, and `temperature · log π`. Both are finite."""
     logits = q / temperature if legal is None else (q / temperature).masked_fill(~legal, -1e30)
     log_policy = logits.log_softmax(-1)
     return log_policy.exp(), temperature * log_policy
 
 
 def action_gap(q_tm1: Tensor, taken: Tensor, legal_tm1: Tensor | None = None) -> Tensor:
-    """How far the action taken falls short of the best legal one, up to 1.
+    """How far the value `taken` falls short of the best in `q_tm1` that `legal_tm1` allows, up to 1.
 
     Advantage learning (Bellemare et al. 2016) takes a share of this off the target. The best action keeps its value
     and the others fall, so that noise is less likely to put one of them on top.
@@ -67,7 +67,7 @@ def action_gap(q_tm1: Tensor, taken: Tensor, legal_tm1: Tensor | None = None) ->
 
 
 def td_loss(q_tm1: Array, target: Array, huber: bool) -> Array:
-    """For each element, the Huber loss with threshold 1, or half the squared error."""
+    """For each element of `q_tm1` and its `target`: the `huber` loss with threshold 1, or half the squared error."""
     td_error = q_tm1 - target
     clipped_td_error = td_error.clip(-1, 1) if huber else td_error
     return clipped_td_error * (td_error - 0.5 * clipped_td_error)

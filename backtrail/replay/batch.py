@@ -135,11 +135,11 @@ class Batch:
         return tuple([upload(x, self.device) for x in self.store.read(self.slots(rows))])
 
     def legal(self, rows: Rows) -> Tensor | None:
-        """The action masks [..., B, A] at these rows, or None if there have been none."""
+        """The action masks [..., B, A] at these `rows`, or None if there have been none."""
         return upload(~self.store.columns["illegal"][self.slots(rows)], self.device) if self.masked else None
 
     def column(self, name: str) -> Tensor:
-        """[R, B, ...]: a column of your own. It is 0 where a step was stored without it."""
+        """[R, B, ...]: your own column of this `name`. It is 0 where a step was stored without it."""
         if USER_COLUMN + name not in self.store.columns:
             known = [key.removeprefix(USER_COLUMN) for key in self.store.columns if key.startswith(USER_COLUMN)]
             raise UsageError(

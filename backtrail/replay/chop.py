@@ -28,13 +28,14 @@ def chop_into_sequences(
     """Cut rows into sequences, and return `(padded features, initial states, seq_lens)`.
 
     A sequence ends where any id changes, or after `max_seq_len` rows. `feature_columns` and `state_columns` are
-    lists of columns; within a column a list is rows, while dicts and tuples nest. Features keep their structure
-    and dtype, and are zero-padded to `[sequences × T, ...]`. T is the longest sequence with `dynamic_max`, and
-    otherwise `max_seq_len`. Each state column gives its row at each sequence's start. `shuffle` moves whole
-    sequences, in an order that `seed` fixes.
+    lists of columns; within a column a list is rows, while dicts and tuples nest. Features keep their structure and
+    dtype, and are zero-padded to `[sequences × T, ...]`. T is the longest sequence with `dynamic_max`, and otherwise
+    `max_seq_len`. Each state column gives its row at each sequence's start. `shuffle` moves whole sequences, in an
+    order that `seed` fixes.
 
-    The last four arguments are for calls written for RLlib: `seq_lens` replaces the ids, the states may hold one
-    row a sequence already, nested data is always handled, and `_extra_padding` is added to a dynamic T.
+    The ids are `episode_ids`, `unroll_ids` and `agent_indices`. The last four arguments are for calls written for
+    RLlib: `seq_lens` replaces the ids, `states_already_reduced_to_init` says that the states hold one row a sequence,
+    `handle_nested_data` changes nothing as nested data is always handled, and `_extra_padding` is added to a dynamic T.
     """
     if isinstance(max_seq_len, bool) or not isinstance(max_seq_len, numbers.Integral) or max_seq_len < 1:
         raise UsageError(f"max_seq_len must be a whole number of at least 1, not {max_seq_len!r}.")
@@ -66,7 +67,7 @@ def chop_into_sequences(
 
 
 def sequence_mask(seq_lens: Any, max_seq_len: int | None = None) -> np.ndarray:
-    """[sequences, T], true for real rows and false for padding. T defaults to the longest sequence."""
+    """[sequences, T], true for the real rows of `seq_lens`. T is `max_seq_len`, or the longest sequence's."""
     lengths = np.asarray(seq_lens, np.int64)
     longest = int(lengths.max(initial=0))
     if max_seq_len is not None and max_seq_len < longest:
@@ -75,7 +76,7 @@ def sequence_mask(seq_lens: Any, max_seq_len: int | None = None) -> np.ndarray:
 
 
 def join_sequences(padded_columns: Any, seq_lens: Any) -> list[Any]:
-    """The inverse of `chop_into_sequences`: the same columns without their padding, in the sequences' order."""
+    """The inverse of `chop_into_sequences`: the `padded_columns` cut to their `seq_lens`, in the sequences' order."""
     count = max(len(seq_lens), 1)
 
     def strip(name: str, column: np.ndarray) -> np.ndarray:

@@ -64,7 +64,7 @@ class Replay(Stateful):
         return len(self.store) if self.lanes else 0
 
     def sample(self, count: int) -> Batch:
-        """A batch of windows, drawn uniformly."""
+        """A `Batch` of `count` windows, drawn uniformly."""
         starts = self.starts()
         if not len(starts):
             raise UsageError("Replay holds no whole window yet. Act, or call replay.add_episodes, first.")
@@ -78,7 +78,7 @@ class Replay(Stateful):
         return self.index.all_starts()
 
     def batch(self, starts: np.ndarray, weights: np.ndarray | None = None, t: int = 0) -> Batch:
-        """The windows with these ids."""
+        """The windows with the ids `starts`, as a `Batch` with these `weights` for an update at step `t`."""
         return Batch(self.windows, starts, weights, self.horizon(), self.masked, self.device, t)
 
     def episodes(self) -> Any:

@@ -5,10 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-HEIGHT, SIDE = 420, 380
+HEIGHT, SIDE, RETURNS = 420, 380, 240
 PAPER, INK, FAINT = "#ffffff", "#222222", "#e4e4e4"
 COLOURS = ("#0072B2", "#D55E00")
-MOST_ROWS = 18
+MOST_ROWS, BINS = 18, 36
+
+
+def histogram(atoms: np.ndarray, probs: np.ndarray, low: float, high: float, count: int) -> np.ndarray:
+    """Each atom is shared between its two nearest bins, so that evenly spaced atoms make no stripes."""
+    place = (atoms - low) * ((count - 1) / max(high - low, 1e-12))
+    return np.maximum(1 - np.abs(place - np.arange(count)[:, None]), 0) @ probs
 
 
 class Moment(NamedTuple):
@@ -17,17 +23,19 @@ class Moment(NamedTuple):
     bars: dict[str, np.ndarray]  # up to two series, each with a value for every action
     chosen: int | None
     overruled: int | None  # the network's own choice, where planning changed it
+    returns: tuple[np.ndarray, np.ndarray] | None = None  # each action's atoms and their probabilities, [A, N]
 
 
 class Panel:
     def __init__(self, actions: list[str]) -> None:
         self.actions, self.changes, self._reach = actions, 0, 1e-6
+        self._low, self._high = np.inf, -np.inf
         self._font, self._large = (ImageFont.load_default(size) for size in (13, 17))
 
     def draw(self, screen: np.ndarray, moment: Moment) -> Image.Image:
         game = Image.fromarray(screen).convert("RGB")
         width = 2 * round(game.width * HEIGHT / game.height / 2)  # video codecs need even sides
-        image = Image.new("RGB", (width + SIDE, HEIGHT), PAPER)
+        image = Image.new("RGB", (width + SIDE + RETURNS * (moment.returns is not None), HEIGHT), PAPER)
         resample = Image.Resampling.NEAREST if 2 * game.height <= HEIGHT else Image.Resampling.BILINEAR
         image.paste(game.resize((width, HEIGHT), resample))
         pen, left = ImageDraw.Draw(image), width + 14
@@ -68,3 +76,19 @@ class Panel:
                         (left + SIDE - 26, y + thickness / 2), f"{values[action]:.3f}", colour, self._font, anchor="rm"
                     )
         pen.line((middle, 60, middle, 60 + row * len(shown)), INK)
+        if moment.returns is not None:
+            atoms, probs = moment.returns
+            self._histograms(pen, left + SIDE - 10, row, atoms[shown], probs[shown])
+
+    def _histograms(self, pen: ImageDraw.ImageDraw, left: int, row: int, atoms: np.ndarray, probs: np.ndarray) -> None:
+        """Each action's returns, on an axis that only ever widens."""
+        self._low, self._high = min(self._low, float(atoms.min())), max(self._high, float(atoms.max()))
+        count, width, bottom = min(BINS, atoms.shape[1]), RETURNS - 24, 60 + row * len(atoms)
+        heights = np.array([histogram(*pair, self._low, self._high, count) for pair in zip(atoms, probs)])
+        pen.text((left, 36), "returns", INK, self._font)
+        for place, index in np.ndindex(heights.shape):
+            floor, x = 60 + row * (place + 1) - 2, left + width * index / count
+            top = floor - (row - 4) * heights[place, index] / heights.max()
+            pen.rectangle((x, top, x + width / count - 1, floor), COLOURS[0])
+        pen.text((left, bottom + 2), f"{self._low:.3g}", INK, self._font)
+        pen.text((left + width, bottom + 2), f"{self._high:.3g}", INK, self._font, anchor="ra")

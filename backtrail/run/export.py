@@ -23,7 +23,7 @@ from backtrail.learners.head import ActionValues, Valuation
 
 
 def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
-    """Write one step of the agent's network as an ONNX file, and return the names of its inputs and outputs.
+    """Write one step of the `agent`'s network as the ONNX file `out`, and return the names of its inputs and outputs.
 
     It takes observations as the environment gives them. The file is written only if onnxruntime agrees with
     PyTorch on it. An exported EVA agent is its network without planning.

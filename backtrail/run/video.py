@@ -40,7 +40,8 @@ def watch(
 ) -> float:
     """Write a video of one episode, or of its first `steps`, as .mp4 or .gif, and return the score so far.
 
-    Bars show the network's action values, and EVA's planned ones beside them. No display is needed.
+    The `agent` plays `env`, with its `env_options`, by its `policy` from `seed`, and the file is `out`. Bars show the
+    network's action values, with the planner's or the return distributions beside them. No display is needed.
     """
     suffix = Path(out).suffix.lower()
     if not isinstance(agent, Agent) or suffix not in STEPS:
@@ -81,7 +82,10 @@ def _moment(agent: Agent, step: int, score: float) -> Moment:
     if decision.planned_values is not None:
         bars["planner"], own = decision.planned_values[0], int(best_legal(values, mask)[0])
         overruled = own if own != chosen == best_legal(decision.values, mask)[0] else None
-    return Moment(step, score, bars, chosen, overruled)
+    if valuation.head.is_scalar:
+        return Moment(step, score, bars, chosen, overruled)
+    (atoms,), (probs,) = valuation.distribution(decision.output)
+    return Moment(step, score, bars, chosen, overruled, (atoms, probs))
 
 
 def _write_gif(frames: Iterator[Image.Image], file: Any) -> None:

@@ -3,6 +3,7 @@
 import copy
 
 import gym
+import gymnasium
 import numpy as np
 import pfrl
 import pytest
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import backtrail as bt
-from tests.toys import SMALL, Cue, Masked, statistic, train, weights
+from tests.toys import SMALL, Cue, Masked, Target, statistic, train, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
 HEAD = pfrl.q_functions.DiscreteActionValueHead
@@ -40,15 +41,17 @@ class OldBandit(gym.Env):
 
 
 OURS = {
-    "eva": lambda: bt.agents.EVA(
-        OldBandit.observation_space, OldBandit.action_space, recurrent=True, gamma=0.5, lr=0.01, **SMALL
+    "eva": lambda seed: bt.agents.EVA(
+        OldBandit.observation_space, OldBandit.action_space, recurrent=True, gamma=0.5, lr=0.01, seed=seed, **SMALL
     ),
-    "reinforce": lambda: bt.agents.REINFORCE(OldBandit.observation_space, OldBandit.action_space, gamma=0.5),
+    "reinforce": lambda seed: bt.agents.REINFORCE(
+        OldBandit.observation_space, OldBandit.action_space, gamma=0.5, seed=seed
+    ),
 }
 
 
-def test_a_four_tuple_step_is_seeded_and_its_time_limit_is_a_truncation():
-    train(agent := bt.agents.DQN(*bt.spaces_of(OldBandit), gamma=0.5, lr=0.01, **SMALL), OldBandit, 600)
+def test_a_four_tuple_step_is_seeded_and_its_time_limit_is_a_truncation(seed):
+    train(agent := bt.agents.DQN(*bt.spaces_of(OldBandit), gamma=0.5, lr=0.01, seed=seed, **SMALL), OldBandit, 600)
     assert bt.evaluate(agent, OldBandit, 5).mean == 3 and not agent.replay.store.terminal.any()
     assert np.array_equal(*(bt.make_env(OldBandit, 16, 3).reset()[0] for _ in range(2)))
 
@@ -60,16 +63,16 @@ def test_gym_0_26_and_its_five_tuple_step_give_gymnasiums_episodes():
 
 
 @pytest.mark.parametrize("name", OURS)
-def test_our_agents_learn_under_pfrls_serial_driver(name, tmp_path):
-    agent = OURS[name]()
+def test_our_agents_learn_under_pfrls_serial_driver(name, tmp_path, seed):
+    agent = OURS[name](seed)
     pfrl.experiments.train_agent_with_evaluation(agent, OldBandit(), 450, None, 3, 150, str(tmp_path))
     assert pfrl.experiments.eval_performance(OldBandit(), agent, None, 5)["mean"] == 3
     assert "n_updates" in (tmp_path / "scores.txt").read_text() and bt.load(tmp_path / "450_finish").t == 450
 
 
 @pytest.mark.parametrize("name", OURS)
-def test_our_agents_learn_under_pfrls_batch_driver(name, tmp_path):
-    agent, envs = OURS[name](), pfrl.envs.SerialVectorEnv([OldBandit() for _ in range(4)])
+def test_our_agents_learn_under_pfrls_batch_driver(name, tmp_path, seed):
+    agent, envs = OURS[name](seed), pfrl.envs.SerialVectorEnv([OldBandit() for _ in range(4)])
     pfrl.experiments.train_agent_batch_with_evaluation(agent, envs, 600, None, 4, 100, str(tmp_path))
     assert pfrl.experiments.eval_performance(envs, agent, None, 6)["mean"] == 3
 
@@ -141,14 +144,51 @@ def test_a_pfrl_dqn_gets_working_atari_and_its_weights_load_here(tmp_path):
     )
 
 
-def test_a_pfrl_policy_gradient_agent_without_batch_act_trains_and_has_both_policies():
+def test_a_pfrl_policy_gradient_agent_without_batch_act_trains_and_has_both_policies(seed):
     def env():
         return Cue(delay=0)
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(2, 2), pfrl.policies.SoftmaxCategoricalHead())
     agent = pfrl.agents.REINFORCE(model, torch.optim.SGD(model.parameters(), 0.05), batchsize=5)
-    train(agent, env, 150)
+    train(agent, env, 150, seed=seed)
     assert bt.evaluate(agent, env, 40).mean == 1 > bt.evaluate(agent, env, 40, "stochastic").mean
     with pytest.raises(ValueError, match="own agents can be resumed"):
         train(agent, env, 10, resume=True)
+
+
+def gaussian_policy():
+    policy = nn.Sequential(nn.Linear(1, 1), pfrl.policies.GaussianHeadWithFixedCovariance(0.4))
+    policy[0].weight.data[:], policy[0].bias.data[:] = 0, 2
+    return policy
+
+
+def pfrl_ppo():
+    model = pfrl.nn.Branched(gaussian_policy(), nn.Linear(1, 1))
+    return pfrl.agents.PPO(
+        model, torch.optim.Adam(model.parameters(), 0.05), update_interval=32, minibatch_size=32, epochs=2
+    )
+
+
+def pfrl_sac():
+    def critic():
+        centred = pfrl.nn.Lambda(lambda x: x - torch.tensor([0.0, 3.0]))
+        return nn.Sequential(pfrl.nn.ConcatObsAndAction(), centred, nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 1))
+
+    networks = gaussian_policy(), critic(), critic()
+    optimizers = (torch.optim.Adam(network.parameters(), lr) for network, lr in zip(networks, (0.02, 0.01, 0.01)))
+    settings = dict(gamma=0.9, replay_start_size=64, minibatch_size=64, update_interval=4, initial_temperature=0.01)
+    return pfrl.agents.SoftActorCritic(*networks, *optimizers, pfrl.replay_buffers.ReplayBuffer(1000), **settings)
+
+
+def test_pfrls_ppo_and_sac_learn_on_our_environments_and_appear_in_our_plots(tmp_path, seed):
+    def env():
+        return gymnasium.wrappers.ClipAction(Target())
+
+    torch.manual_seed(seed)
+    for make in (pfrl_ppo, pfrl_sac):
+        before = bt.evaluate(agent := make(), env, 32).mean
+        result = train(agent, env, 960, outdir=tmp_path / make.__name__, eval_interval=960, eval_episodes=32, seed=seed)
+        assert before < -0.7 and result.greedy.mean > -0.4, make
+    labels = [text.get_text() for text in bt.plot(tmp_path).axes[0].get_legend().get_texts()]
+    assert {"pfrl-ppo", "pfrl-softactorcritic"} <= set(labels)

@@ -38,9 +38,11 @@ def test_the_reward_comes_once_at_the_end_token_or_the_length_limit():
         ),
     ],
 )
-def test_each_agent_learns_to_reverse_from_reward_alone(cls, settings):
+def test_each_agent_learns_to_reverse_from_reward_alone(cls, settings, seed):
     envs = task(reward=lambda source, output: sum(map(operator.eq, [*source[::-1], 0], [*output, 0])))
-    agent = cls(*bt.spaces_of(envs), model=bt.nn.EncoderDecoder(*bt.spaces_of(envs), 32), **settings)
+    agent = cls(
+        *bt.spaces_of(envs), model=bt.nn.EncoderDecoder(*bt.spaces_of(envs), 32, seed=seed), seed=seed, **settings
+    )
 
     def is_solved():
         return ["".join(output) for output in envs.generate(agent, WORDS)] == [word[::-1] for word in WORDS]
