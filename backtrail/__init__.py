@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from backtrail.run.export import export
     from backtrail.run.hooks import Episode, Hook, StopTraining
     from backtrail.run.loading import load
+    from backtrail.run.snapshots import evaluate_snapshots
+    from backtrail.run.sweeps import sweep
     from backtrail.run.training import TrainingResult, train
     from backtrail.run.video import watch
     from backtrail.settings import Optimization, Planning, Priorities, Recurrence
@@ -36,6 +38,8 @@ _NAMES = {
     "run.export": ("export",),
     "run.hooks": ("Episode", "Hook", "StopTraining"),
     "run.loading": ("load",),
+    "run.snapshots": ("evaluate_snapshots",),
+    "run.sweeps": ("sweep",),
     "run.training": ("TrainingResult", "train"),
     "settings": ("Optimization", "Planning", "Priorities", "Recurrence"),
     "study.running": ("StudyResult", "run_study"),
@@ -56,6 +60,7 @@ __all__ = [
     "Vocabulary",
     "agents",
     "evaluate",
+    "evaluate_snapshots",
     "explorers",
     "export",
     "load",
@@ -69,6 +74,7 @@ __all__ = [
     "run_study",
     "schedules",
     "spaces_of",
+    "sweep",
     "train",
     "watch",
     "write_report",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from backtrail.cli.evaluate import load_agent, model_option
+from backtrail.cli.evaluate import head_option, load_agent, model_option
 
 
 @click.command()
@@ -12,11 +12,12 @@ from backtrail.cli.evaluate import load_agent, model_option
 @click.option("--out", type=Path, required=True, help="The .onnx file to write.")
 @click.option("--best", is_flag=True, help="Use best/, not final/.")
 @model_option
-def export(run: Path, out: Path, best: bool, model: str | None) -> None:
+@head_option
+def export(run: Path, out: Path, best: bool, model: str | None, head: str | None) -> None:
     """Export the network of RUN to ONNX. An exported EVA agent is its network without planning."""
     from backtrail.run import export as onnx
 
-    agent = load_agent(run, best, model)
+    agent = load_agent(run, best, model, head)
     inputs, outputs = onnx.export(agent, out)
     click.echo(f"Wrote {out}, checked against onnxruntime. Inputs: {', '.join(inputs)}. Outputs: {', '.join(outputs)}.")
     if getattr(agent, "memory_weight", 0):
