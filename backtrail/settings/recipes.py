@@ -38,7 +38,8 @@ def recipe_preset(recipe: str | None, preset: str, family: Family, recurrent: bo
     if recipe is None:
         return []
     if preset != "paper":
-        return [_QUICK[recipe]]
+        # Quantiles hardly see an outcome that is rarer than one in their number, such as CartPole's last few falls.
+        return [_QUICK[recipe], dict(prioritized=True) if (recipe, family) == ("qr-dqn", "vector") else {}]
     if recurrent:  # R2D2's settings stand
         return [_QUICK[recipe], {"head": _PAPER[recipe].get("head", _QUICK[recipe]["head"])}]
     return [_QUICK[recipe], _PAPER[recipe], _PAPER_ON_ATARI.get(recipe, {}) if is_atari else {}]
