@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from backtrail.agents.actor import Actor, Decision
 from backtrail.agents.building import as_explorer, require_choice
@@ -49,33 +50,39 @@ class Agent(Persistent):
         """How the last `batch_act` chose, in training or in evaluation. None before the first."""
         return self._decision and self._decision._replace(action=self._for_env(self._decision.action))
 
-    def act(self, obs: Any, action_mask: Any = None) -> Any:
+    def act(self, obs: object, action_mask: ArrayLike | None = None) -> Any:
         """`batch_act` for one environment: an action for its `obs`, among those that `action_mask` allows."""
         action = self.batch_act([obs], None if action_mask is None else [action_mask])[0]
         return int(action) if action.ndim == 0 and action.dtype.kind == "i" else action
 
     def observe(
-        self, obs: Any, reward: float, done: bool, reset: bool, action_mask: Any = None, life_lost: bool = False
+        self,
+        obs: object,
+        reward: float,
+        done: bool,
+        reset: bool,
+        action_mask: ArrayLike | None = None,
+        life_lost: bool = False,
     ) -> None:
         """`batch_observe` for one environment: its `obs`, `reward`, `done`, `reset`, `action_mask` and `life_lost`."""
         self.batch_observe(
             [obs], [reward], [done], [reset], None if action_mask is None else [action_mask], [life_lost]
         )
 
-    def batch_act(self, batch_obs: Any, action_mask: Any = None) -> np.ndarray:
+    def batch_act(self, batch_obs: object, action_mask: Sequence[ArrayLike] | np.ndarray | None = None) -> np.ndarray:
         """An action for each observation in `batch_obs`. `action_mask` [B, A] is true for the legal ones."""
         return self._for_env(self._act(self._seen(batch_obs, action_mask, self.t)))
 
     def batch_observe(
         self,
-        batch_obs: Any,
-        batch_reward: Any,
-        batch_done: Any,
-        batch_reset: Any,
-        action_mask: Any = None,
-        life_lost: Any = None,
+        batch_obs: object,
+        batch_reward: ArrayLike,
+        batch_done: ArrayLike,
+        batch_reset: ArrayLike,
+        action_mask: Sequence[ArrayLike] | np.ndarray | None = None,
+        life_lost: ArrayLike | None = None,
         *,
-        idle: Any = None,
+        idle: ArrayLike | None = None,
         info: Mapping[str, Any] | None = None,
     ) -> None:
         """What the last actions led to. Where an episode ended, `batch_obs` is its true last observation.
@@ -100,7 +107,7 @@ class Agent(Persistent):
         actor.reset(ended if idle is None else ended | idle)
 
     @contextlib.contextmanager
-    def eval_mode(self, policy: str = "greedy", explorer: Any = None, seed: int | None = None) -> Iterator[None]:
+    def eval_mode(self, policy: str = "greedy", explorer: object = None, seed: int | None = None) -> Iterator[None]:
         """Act without learning, through a fresh actor, by the "greedy" or the "stochastic" `policy`.
 
         Giving an `explorer` makes the policy stochastic. `seed` is that of its draws.
@@ -117,7 +124,7 @@ class Agent(Persistent):
         finally:
             self.training, self._eval_actor, self._evaluation = before
 
-    def get_statistics(self) -> list[tuple[str, Any]]:
+    def get_statistics(self) -> list[tuple[str, float]]:
         """Names and values, as they are logged."""
         raise NotImplementedError
 
@@ -140,7 +147,7 @@ class Agent(Persistent):
         """Learn from a step of training, and advance the actor."""
         raise NotImplementedError
 
-    def _as_explorer(self, explorer: Any) -> Explorer:
+    def _as_explorer(self, explorer: object) -> Explorer:
         return as_explorer(explorer, isinstance(self.action_space, spaces.Box))
 
     def _for_env(self, action: np.ndarray) -> Any:
@@ -194,7 +201,7 @@ class Agent(Persistent):
             actor = self._eval_actor = self._new_actor(lanes, *evaluation)
         return actor
 
-    def _seen(self, batch_obs: Any, mask: Any, t: int, lanes: int | None = None) -> Seen:
+    def _seen(self, batch_obs: object, mask: object, t: int, lanes: int | None = None) -> Seen:
         obs = self.layout.encode(batch_obs, t)
         if lanes not in (None, len(obs[0])):
             raise _wrong_count("batch_obs", len(obs[0]), lanes)
@@ -229,7 +236,7 @@ class Agent(Persistent):
             hook(self, result)
 
 
-def _flat(name: str, values: Any, dtype: type, lanes: int) -> np.ndarray:
+def _flat(name: str, values: ArrayLike, dtype: type, lanes: int) -> np.ndarray:
     array: np.ndarray = np.asarray(values, dtype)
     if array.size != lanes:
         raise _wrong_count(name, array.size, lanes)

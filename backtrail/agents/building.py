@@ -74,7 +74,7 @@ def implied_by(model: Model | None, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"recurrent": has_state}
 
 
-def as_explorer(explorer: Any, continuous: bool | None = False) -> Explorer:
+def as_explorer(explorer: object, continuous: bool | None = False) -> Explorer:
     """`continuous` is None where either kind will do."""
     if isinstance(explorer, str):
         explorer = parse(explorer, explorers.BUILT_IN, "explorer")

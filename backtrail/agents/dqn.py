@@ -11,9 +11,10 @@ import torch
 from gymnasium import spaces
 
 from backtrail.agents.actor import Actor, Decision
-from backtrail.agents.building import build_network, layout_for, use_dense_path
+from backtrail.agents.building import Model, build_network, layout_for, use_dense_path
 from backtrail.agents.calibration import calibrate
 from backtrail.agents.off_policy import OffPolicyAgent
+from backtrail.agents.parts import OnePart, SomeParts
 from backtrail.agents.q_actor import Notes, QActor
 from backtrail.agents.q_settings import resolve
 from backtrail.base.actions import DiscreteActions
@@ -22,10 +23,13 @@ from backtrail.base.seeding import stream
 from backtrail.explorers import ConstantEpsilonGreedy, Explorer, Greedy
 from backtrail.learners.augmentation import NO_AUGMENTATION, Augmentation
 from backtrail.learners.base import UpdateResult
-from backtrail.learners.head import Distribution, Valuation
+from backtrail.learners.gradient_step import OwnScheduler
+from backtrail.learners.head import Distribution, Head, Valuation
+from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.learners.q import QLearner
 from backtrail.nn.device import choose_device, to_host
 from backtrail.nn.network import AnyArray
+from backtrail.nn.noise import Noise
 from backtrail.parts import ImplicitQuantile, NStep, Scalar, Step
 from backtrail.planning.planner import Explanation, Planner, Trajectory
 from backtrail.planning.taught import Taught
@@ -60,30 +64,30 @@ class DQN(OffPolicyAgent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
         *,
         preset: str = "quick",
-        model: Any = None,
-        explorer: Any = None,
-        optimizer: Any = None,
-        lr_scheduler: Any = None,
-        head: Any = None,
-        target: Any = None,
-        sampler: Any = None,
-        augment: Any = None,
-        auxiliary: Any = None,
-        periodic: Any = None,
-        reward: Any = None,
-        columns: Any = None,
-        **settings: Any,
+        model: Model | None = None,
+        explorer: object = None,
+        optimizer: OwnOptimizer = None,
+        lr_scheduler: OwnScheduler = None,
+        head: OnePart = None,
+        target: OnePart = None,
+        sampler: OnePart = None,
+        augment: SomeParts = None,
+        auxiliary: SomeParts = None,
+        periodic: SomeParts = None,
+        reward: OnePart = None,
+        columns: SomeParts = None,
+        **settings: object,
     ) -> None:
-        parts = dict(model=model, explorer=explorer, optimizer=optimizer, lr_scheduler=lr_scheduler)
+        parts: dict[str, object] = dict(model=model, explorer=explorer, optimizer=optimizer, lr_scheduler=lr_scheduler)
         parts |= dict(head=head, target=target, sampler=sampler, reward=reward)
         parts |= dict(augment=augment, auxiliary=auxiliary, periodic=periodic, columns=columns)
         super().__init__(observation_space, action_space, preset, parts | settings)
 
-    def q_values(self, batch_obs: Any, planned: bool = False) -> np.ndarray:
+    def q_values(self, batch_obs: object, planned: bool = False) -> np.ndarray:
         """Action values [B, A] of `batch_obs`: means, in reward units, with no noise. Nothing advances.
 
         A recurrent agent uses its current states if it is acting in B environments, and otherwise starts afresh.
@@ -121,14 +125,14 @@ class DQN(OffPolicyAgent):
         finally:
             self._evaluates_with_planner, self._decision, self._decider = before
 
-    def return_distribution(self, batch_obs: Any) -> Distribution:
+    def return_distribution(self, batch_obs: object) -> Distribution:
         """Each action's returns at `batch_obs`: NumPy `atoms` in reward units and their `probs`, both [B, A, N].
 
         Recurrent states are as in `q_values`. A scalar head has one atom.
         """
         return self.valuation.distribution(self._look(batch_obs)[1])
 
-    def _look(self, batch_obs: Any) -> tuple[QActor, AnyArray, AnyArray]:
+    def _look(self, batch_obs: object) -> tuple[QActor, AnyArray, AnyArray]:
         obs = self.layout.encode(batch_obs, self.t)
         fresh, actor = self._new_actor(len(obs[0]), stream(0), None, "greedy"), self._actor_in_use
         actor = actor if isinstance(actor, QActor) and actor.lanes == fresh.lanes else fresh
@@ -283,7 +287,7 @@ class DQN(OffPolicyAgent):
             terminated = outcome.terminated if outcome.idle is None else outcome.terminated & ~outcome.idle
             self._planner.on_terminated(store.newest_slots[terminated])
 
-    def _acting_statistics(self) -> list[tuple[str, Any]]:
+    def _acting_statistics(self) -> list[tuple[str, float]]:
         if not self._planner:
             return super()._acting_statistics()
         return [
@@ -300,7 +304,7 @@ class DQN(OffPolicyAgent):
         obs, next_obs = (self._nested(tuple(x[rows] for x in episode.obs)) for rows in (slice(-1), slice(1, None)))
         ended = np.arange(len(episode.action)) == len(episode.action) - 1
         reward = self._checked_reward(episode.raw_reward)
-        return self._learned_reward(Step(obs, episode.action, reward, next_obs, episode.terminated, ended))
+        return self._parts.reward_of(Step(obs, episode.action, reward, next_obs, episode.terminated, ended))
 
     def _start_learning(self) -> None:
         store = self.replay.store
@@ -333,5 +337,5 @@ class DQN(OffPolicyAgent):
         self._planner.load_memory(memory)
 
 
-def _read(head: Any, n_actions: int, returned: Any, noise: Any) -> torch.Tensor:
+def _read(head: Head, n_actions: int, returned: object, noise: Noise) -> torch.Tensor:
     return head.read(returned, n_actions, noise)

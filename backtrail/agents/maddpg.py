@@ -35,7 +35,7 @@ class MADDPG(TeamAgent):
         shared = self.network, self._gradient_step, self._parts.auxiliary(), self.settings, self._sampler_rng
         return MaddpgLearner(*shared, *marks)
 
-    def _acting_statistics(self) -> list[tuple[str, Any]]:
+    def _acting_statistics(self) -> list[tuple[str, float]]:
         return []
 
     def _resolve(self, given: dict[str, Any]) -> tuple[list[Layer], dict[str, Any]]:
@@ -75,7 +75,7 @@ class MADDPG(TeamAgent):
             marks[agent, part.where] = str(part.path[0]) in keys
         return marks
 
-    def _as_explorer(self, explorer: Any) -> Explorer:
+    def _as_explorer(self, explorer: object) -> Explorer:
         team = self._team
         return as_explorer(explorer, None if team.box.any() and len(team.choices) else bool(team.box.any()))
 

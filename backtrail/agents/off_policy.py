@@ -10,10 +10,10 @@ import torch
 
 from backtrail.agents.actor import Actor, Decision
 from backtrail.agents.base import Agent
-from backtrail.agents.parts import Parts, read_parts
+from backtrail.agents.parts import Parts, checked_sample, read_parts
 from backtrail.agents.statistics import Statistics
 from backtrail.base.checks import require_fit
-from backtrail.base.errors import NonFiniteError, UsageError
+from backtrail.base.errors import UsageError
 from backtrail.base.seeding import stream
 from backtrail.explorers import Explorer
 from backtrail.explorers.discrete import EpsilonGreedy
@@ -48,12 +48,12 @@ class OffPolicyAgent(Agent):
     _batches_at_once = 1  # that are drawn from the sampler in one call
 
     @property
-    def explorer(self) -> Any:
+    def explorer(self) -> object:
         """The explorer of training. It may be replaced."""
         return getattr(self._explorer, "explorer", self._explorer)
 
     @explorer.setter
-    def explorer(self, explorer: Any) -> None:
+    def explorer(self, explorer: object) -> None:
         self._explorer: Explorer = self._as_explorer(explorer)
         self._missing.pop("explorer", None)
         if self._actor is not None:
@@ -96,7 +96,7 @@ class OffPolicyAgent(Agent):
             self._note_open_rows()
             self.replay.store.awaiting_action[:] = False
 
-    def get_statistics(self) -> list[tuple[str, Any]]:
+    def get_statistics(self) -> list[tuple[str, float]]:
         names = [*self.learner.statistic_names, *self.learner.auxiliary]
         return [
             *self._statistics.means(names[: self.learner.first_statistics]),
@@ -149,23 +149,9 @@ class OffPolicyAgent(Agent):
         step = Step(
             obs, action, outcome.reward, next_obs, outcome.terminated, outcome.ended, self.last_decision, outcome.info
         )
-        columns: dict[str, np.ndarray] = {}
-        for function in self._parts.column_functions():
-            if not isinstance(found := function(step), Mapping):
-                raise UsageError(f"A columns function must return a dict of arrays by name, not {found!r}.")
-            columns |= {str(name): np.asarray(values) for name, values in found.items()}
+        columns = self._parts.columns_of(step)
         self.replay.require_columns(columns, len(action))
-        return outcome._replace(reward=self._learned_reward(step), columns=columns)
-
-    def _learned_reward(self, step: Step) -> np.ndarray:
-        reward = step.reward
-        for part in self._parts.of("reward"):
-            reward = np.asarray(part(step._replace(reward=reward.copy())), np.float32)
-            if reward.shape != step.reward.shape:
-                raise UsageError(f"Your reward part gave shape {reward.shape}, where {step.reward.shape} is needed.")
-            if not np.isfinite(reward).all():
-                raise NonFiniteError(f"Your reward part gave a non-finite reward at step {self.t}. Keep it finite.")
-        return reward
+        return outcome._replace(reward=self._parts.reward_of(step), columns=columns)
 
     # Updating.
 
@@ -211,15 +197,7 @@ class OffPolicyAgent(Agent):
 
     def _sample(self, count: int) -> tuple[np.ndarray, np.ndarray | None]:
         drawn = self._sampler(self.replay, count)
-        if type(self._sampler) in (Uniform, Prioritized):
-            return drawn
-        starts, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
-        starts, weights = np.asarray(starts), None if weights is None else np.asarray(weights, np.float32)
-        if starts.shape != (count,) or starts.dtype.kind != "i" or not self.replay.index.are_ready(starts).all():
-            raise UsageError(f"Your sampler must return {count} of the ids in replay.starts(), and did not.")
-        if weights is not None and weights.shape != (count,):
-            raise UsageError(f"Your sampler's weights have shape {weights.shape}, where ({count},) is needed.")
-        return starts, weights
+        return drawn if type(self._sampler) in (Uniform, Prioritized) else checked_sample(drawn, self.replay, count)
 
     def _apply_update_results(self) -> None:
         while self._results:
@@ -282,6 +260,7 @@ class OffPolicyAgent(Agent):
         self._forget_steps()
 
     def _sync(self) -> None:
+        """Looked up at each call, as PFRL's users replace that method on a live agent."""
         self.sync_target_network()
 
     def _horizon(self) -> Horizon:
@@ -303,7 +282,7 @@ class OffPolicyAgent(Agent):
     def _allocate(self, lanes: int) -> None:
         self.replay.prepare(lanes)
 
-    def _acting_statistics(self) -> list[tuple[str, Any]]:
+    def _acting_statistics(self) -> list[tuple[str, float]]:
         if not isinstance(self._explorer, EpsilonGreedy):
             return []
         return [("epsilon", float(np.mean(self._explorer.epsilons(self.t, self.n_envs or 1))))]

@@ -2,21 +2,26 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from backtrail.base.errors import UsageError
+from backtrail.base.errors import NonFiniteError, UsageError
 from backtrail.base.seeding import derive_seed, stream
 from backtrail.base.state import in_memory, plain_state
 from backtrail.base.text import OWN, MissingPart, describe, missing_parts_error, parse
+from backtrail.learners.base import Auxiliary
 from backtrail.learners.head import Head
-from backtrail.learners.part import Context
+from backtrail.learners.part import Context, Part
 from backtrail.nn.seeding import SeededWeights
-from backtrail.parts import BUILT_IN
+from backtrail.parts import BUILT_IN, Step
+from backtrail.replay.replay import Replay
 from backtrail.settings.common import LISTS_OF_PARTS, PARTS
+
+OnePart = str | Part | Callable[..., object] | None
+SomeParts = OnePart | Sequence[OnePart]
 
 
 @dataclasses.dataclass
@@ -61,6 +66,17 @@ def read_parts(kind: str, given: object) -> list[Any]:
     return parts
 
 
+def checked_sample(drawn: object, replay: Replay, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The ids and the weights, from what the user's sampler returned."""
+    starts, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
+    starts, weights = np.asarray(starts), None if weights is None else np.asarray(weights, np.float32)
+    if starts.shape != (count,) or starts.dtype.kind != "i" or not replay.index.are_ready(starts).all():
+        raise UsageError(f"Your sampler must return {count} of the ids in replay.starts(), and did not.")
+    if weights is not None and weights.shape != (count,):
+        raise UsageError(f"Your sampler's weights have shape {weights.shape}, where ({count},) is needed.")
+    return starts, weights
+
+
 class Parts:
     """`chosen` has the parts of each kind. They are described as they are now, before training changes them."""
 
@@ -80,19 +96,38 @@ class Parts:
     def with_streams(self, kind: str) -> list[tuple[Any, np.random.Generator]]:
         return [(entry.part, entry.rng) for entry in self._entries.values() if entry.kind == kind]
 
-    def auxiliary(self) -> dict[str, Any]:
+    def auxiliary(self) -> dict[str, Auxiliary]:
         """By the name that each loss is logged under."""
-        named: dict[str, Any] = {}
+        named: dict[str, Auxiliary] = {}
         for entry in (entry for entry in self._entries.values() if entry.kind == "auxiliary"):
             words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", entry.name)
             name = "_".join(["loss", *words]).lower()
             named[f"{name}_{len(named)}" if name in named else name] = entry.part
         return named
 
-    def column_functions(self) -> list[Callable[..., Any]]:
+    def column_functions(self) -> list[Callable[[Step], object]]:
         """Those given as `columns`, and the `columns` method of any other part."""
         methods = [getattr(entry.part, "columns", None) for entry in self._entries.values() if entry.kind != "columns"]
         return [*self.of("columns"), *filter(callable, methods)]
+
+    def columns_of(self, step: Step) -> dict[str, np.ndarray]:
+        columns: dict[str, np.ndarray] = {}
+        for function in self.column_functions():
+            if not isinstance(found := function(step), Mapping):
+                raise UsageError(f"A columns function must return a dict of arrays by name, not {found!r}.")
+            columns |= {str(name): np.asarray(values) for name, values in found.items()}
+        return columns
+
+    def reward_of(self, step: Step) -> np.ndarray:
+        """The reward to learn from."""
+        if "reward/0" not in self._entries:
+            return step.reward
+        reward = np.asarray(self._entries["reward/0"].part(step._replace(reward=step.reward.copy())), np.float32)
+        if reward.shape != step.reward.shape:
+            raise UsageError(f"Your reward part gave shape {reward.shape}, where {step.reward.shape} is needed.")
+        if not np.isfinite(reward).all():
+            raise NonFiniteError(f"Your reward part gave a non-finite reward for {step.reward}. Keep it finite.")
+        return reward
 
     def missing(self) -> list[MissingPart]:
         return [entry.part for entry in self._entries.values() if isinstance(entry.part, MissingPart)]

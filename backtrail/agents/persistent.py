@@ -242,7 +242,9 @@ class Persistent(Stateful):
 
     def _share_weights(self) -> None:
         """Give every rank the weights of rank 0."""
-        for module in self._shared_modules() if self._group.size > 1 else ():
+        if self._group.size == 1:
+            return
+        for module in self._shared_modules():
             module.load_state_dict(self._group.gather({name: x.cpu() for name, x in module.state_dict().items()})[0])
 
     def _lacks_optimizer(self) -> bool:

@@ -34,7 +34,7 @@ class QMIX(TeamAgent):
     settings: QmixSettings
     network: QmixNetwork
 
-    def q_values(self, batch_obs: Any) -> dict[Any, np.ndarray]:
+    def q_values(self, batch_obs: object) -> dict[Any, np.ndarray]:
         """Each agent's action values [B, A] of `batch_obs`, from its current states if it acts in B environments."""
         actor = self._actor_in_use
         obs = self._team.encode(self._team.batched(batch_obs, self._expected_status(), None, None), self.t).obs

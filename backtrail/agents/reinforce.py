@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from backtrail.agents.actor import Actor, Decision
 from backtrail.agents.base import Agent
-from backtrail.agents.building import build_network, implied_by, layered, layout_for, settings_in, use_dense_path
+from backtrail.agents.building import Model, build_network, implied_by, layered, layout_for, settings_in, use_dense_path
 from backtrail.agents.calibration import calibrate
 from backtrail.agents.policy_actor import PolicyActor, PolicyReader, action_scale
 from backtrail.agents.rollout import Rollout
@@ -21,7 +21,8 @@ from backtrail.base.seeding import derive_seed
 from backtrail.base.spaces import is_atari_screen
 from backtrail.explorers import Boltzmann, Explorer, Greedy
 from backtrail.learners.base import UpdateResult, with_gradients
-from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.gradient_step import GradientStep, OwnScheduler
+from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.learners.reinforce import PolicyExtras, PolicyLearner
 from backtrail.nn.device import choose_device, upload
 from backtrail.nn.heads import LinearHead
@@ -50,19 +51,19 @@ class REINFORCE(Agent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
         *,
         preset: str = "quick",
-        model: Any = None,
-        optimizer: Any = None,
-        lr_scheduler: Any = None,
-        **settings: Any,
+        model: Model | None = None,
+        optimizer: OwnOptimizer = None,
+        lr_scheduler: OwnScheduler = None,
+        **settings: object,
     ) -> None:
         arguments = dict(model=model, optimizer=optimizer, lr_scheduler=lr_scheduler, **settings)
         super().__init__(observation_space, action_space, preset, arguments)
 
-    def get_statistics(self) -> list[tuple[str, Any]]:
+    def get_statistics(self) -> list[tuple[str, float]]:
         counters = [("cumulative_steps", self.t), ("n_updates", self._gradient_step.count)]
         means = self._statistics.means
         return [*means(["average_loss", "average_entropy"]), *counters, *means(["grad_norm"])]

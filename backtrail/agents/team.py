@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from backtrail.agents.building import layered, settings_in
+from backtrail.agents.building import Model, layered, settings_in
 from backtrail.agents.off_policy import OffPolicyAgent
 from backtrail.agents.team_actor import TeamActor
 from backtrail.agents.team_layout import TeamLayout
@@ -15,6 +16,8 @@ from backtrail.base.spaces import TeamSpaces, modernise, readable
 from backtrail.compat.pettingzoo import ACTING, GONE, TRUNCATED
 from backtrail.envs.teams import TeamObservation
 from backtrail.explorers import Explorer
+from backtrail.learners.gradient_step import OwnScheduler
+from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.nn.device import choose_device, use_bf16
 from backtrail.nn.network import Network
 from backtrail.nn.seeding import SeededWeights
@@ -32,20 +35,20 @@ class TeamAgent(OffPolicyAgent):
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Mapping[str, spaces.Space],
+        action_space: Mapping[str, spaces.Space],
         *,
         preset: str = "quick",
-        model: Any = None,
-        explorer: Any = None,
-        optimizer: Any = None,
-        lr_scheduler: Any = None,
-        **settings: Any,
+        model: Model | None = None,
+        explorer: object = None,
+        optimizer: OwnOptimizer = None,
+        lr_scheduler: OwnScheduler = None,
+        **settings: object,
     ) -> None:
         parts = dict(model=model, explorer=explorer, optimizer=optimizer, lr_scheduler=lr_scheduler)
         super().__init__(observation_space, action_space, preset, parts | settings)
 
-    def act(self, obs: Any, action_mask: Any = None, state: Any = None) -> Any:
+    def act(self, obs: object, action_mask: object = None, state: object = None) -> Any:
         """The actions of the agents that are still there, for a PettingZoo environment's `step`.
 
         `obs` and `action_mask` are dicts by agent name, and `state` is the environment's.
@@ -53,13 +56,13 @@ class TeamAgent(OffPolicyAgent):
         return self.batch_act([obs], *_listed(action_mask, state))[0]
 
     def observe(  # type: ignore[override]
-        self, obs: Any, reward: Any, done: Any, reset: Any, action_mask: Any = None, state: Any = None
+        self, obs: object, reward: object, done: object, reset: object, action_mask: object = None, state: object = None
     ) -> None:
         """Takes the `obs`, `reward`, `done` and `reset` dicts of a PettingZoo `step`, and `action_mask` and `state`."""
         masks, states = _listed(action_mask, state)
         self.batch_observe([obs], [reward], [done], [reset], masks, state=states)
 
-    def batch_act(self, batch_obs: Any, action_mask: Any = None, state: Any = None) -> Any:
+    def batch_act(self, batch_obs: object, action_mask: object = None, state: object = None) -> Any:
         """A `batch_obs` that is a list of dicts by agent name gives such a list back, and a dict of batches a dict.
 
         What `bt.make_env` returns carries its masks and states. Otherwise pass `action_mask` and `state`, as lists.
@@ -74,16 +77,16 @@ class TeamAgent(OffPolicyAgent):
 
     def batch_observe(
         self,
-        batch_obs: Any,
-        batch_reward: Any,
-        batch_done: Any,
-        batch_reset: Any,
-        action_mask: Any = None,
-        life_lost: Any = None,
+        batch_obs: object,
+        batch_reward: object,
+        batch_done: object,
+        batch_reset: object,
+        action_mask: object = None,
+        life_lost: object = None,
         *,
-        idle: Any = None,
+        idle: object = None,
         info: Mapping[str, Any] | None = None,
-        state: Any = None,
+        state: object = None,
     ) -> None:
         """`batch_reward` is by agent. `batch_done` and `batch_reset` are by agent, or the whole team's.
 
@@ -181,7 +184,7 @@ class TeamAgent(OffPolicyAgent):
     def _expected_status(self) -> np.ndarray | None:
         return getattr(self._actor_in_use, "status", None)
 
-    def _team_seen(self, batch_obs: Any, status: np.ndarray | None, masks: Any, states: Any, t: int) -> Seen:
+    def _team_seen(self, batch_obs: object, status: np.ndarray | None, masks: object, states: object, t: int) -> Seen:
         seen = self._team.encode(self._team.batched(batch_obs, status, masks, states), t)
         if self.training and seen.state is None:
             raise UsageError("This team learns from the global state. Pass state=env.state(), or set use_state=False.")
@@ -195,5 +198,5 @@ class TeamAgent(OffPolicyAgent):
         return self._team.decode(action)
 
 
-def _listed(*values: Any) -> list[Any]:
+def _listed(*values: object) -> list[object]:
     return [None if value is None else [value] for value in values]

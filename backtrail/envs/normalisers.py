@@ -59,7 +59,9 @@ class Normalisers:
         share = {
             name: {**moments, "count": moments["count"] / len(self._appliers)} for name, moments in statistics.items()
         }
-        for apply in self._appliers if self else ():
+        if not self:
+            return
+        for apply in self._appliers:
             apply(functools.partial(_write, share, only_if_newer=True))
 
     @contextlib.contextmanager
@@ -72,9 +74,10 @@ class Normalisers:
                 stacklevel=2,
             )
         with contextlib.ExitStack() as stack:
-            for apply in self._appliers if self and statistics else ():
-                stack.callback(apply, _thaw)
-                apply(functools.partial(_freeze, statistics))
+            if self and statistics:
+                for apply in self._appliers:
+                    stack.callback(apply, _thaw)
+                    apply(functools.partial(_freeze, statistics))
             yield
 
     def snapshot(self, lane: int) -> Statistics:

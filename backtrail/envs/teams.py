@@ -31,20 +31,19 @@ class TeamBatcher:
         self._blanks = {name: _blank(space) for name, space in observation_spaces.items()}
         self._blank_state = None if self.spaces.state is None else _blank(self.spaces.state)
 
-    def join(self, sights: Sequence[TeamStep]) -> TeamObservation:
+    def join(self, steps: Sequence[TeamStep]) -> TeamObservation:
         batch = TeamObservation()
-        batch.status, batch.legal, batch.state = np.array([sight.status for sight in sights], np.int8), {}, None
+        batch.status, batch.legal, batch.state = np.array([step.status for step in steps], np.int8), {}, None
         for (name, space), there in zip(self.spaces.items(), batch.status.T.tolist()):
-            rows: list[Any] = [
-                sight.obs.get(name) if flag else self._blanks[name] for sight, flag in zip(sights, there)
-            ]
-            for lane in (lane for lane, row in enumerate(rows) if row is None):
+            rows: list[Any] = [step.obs.get(name) if flag else self._blanks[name] for step, flag in zip(steps, there)]
+            if absent := [lane for lane, row in enumerate(rows) if row is None]:
+                lane = absent[0]
                 raise UsageError(
                     f"The observation of agent {name!r} is missing in environment {lane}, which gave those of "
-                    f"{list(sights[lane].obs)}. Give one for each agent that has not been terminated or truncated."
+                    f"{list(steps[lane].obs)}. Give one for each agent that has not been terminated or truncated."
                 )
             batch[name] = stack(space, rows)
-            masks = [sight.masks.get(name) for sight in sights]
+            masks = [step.masks.get(name) for step in steps]
             if isinstance(space, spaces.Dict) and MASK_KEY in space.spaces:
                 masks = [row[MASK_KEY] if mask is None else mask for row, mask in zip(rows, masks)]
             if any(mask is not None for mask in masks):
@@ -54,14 +53,14 @@ class TeamBatcher:
                     layout.flat_mask(mask) if flag and mask is not None else free for mask, flag in zip(masks, there)
                 ]
                 batch.legal[name] = np.array(flat)
-        states = [sight.state if any(sight.status) else self._blank_state for sight in sights]
+        states = [step.state if any(step.status) else self._blank_state for step in steps]
         if self.spaces.state is not None and not any(state is None for state in states):
             batch.state = stack(self.spaces.state, states)
         return batch
 
     def split(self, actions: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
-        for name in self.actions.keys() - actions.keys():
-            raise UsageError(f"There are no actions for agent {name!r}. Give a dict with a batch for each agent.")
+        if absent := [name for name in self.actions if name not in actions]:
+            raise UsageError(f"There are no actions for agent {absent[0]!r}. Give a dict with a batch for each agent.")
         columns = [rows_of(actions[name], count) for name in self.actions]
         return [dict(zip(self.actions, row)) for row in zip(*columns)]
 

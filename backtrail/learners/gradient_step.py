@@ -57,8 +57,9 @@ class GradientStep(Stateful):
         if self.scheduler is not None and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise UsageError("lr_scheduler must drive the agent's optimiser. Give a function: optimizer -> scheduler.")
         self._sets_lr = is_ours and (callable(self.lr) or self.settings.final_lr_ratio != 1)
-        for group in self.optimizer.param_groups if self._sets_lr else ():
-            group["scheduled_lr"] = group["lr"]
+        if self._sets_lr:
+            for group in self.optimizer.param_groups:
+                group["scheduled_lr"] = group["lr"]
         self._is_plain_adam = (
             optimizer is None and self.settings.fast_paths and type(self.optimizer) is torch.optim.Adam
         )

@@ -32,7 +32,9 @@ class SeededWeights(TorchFunctionMode):
                 self._weights * _BYTES_A_WEIGHT, "Training this network", "Lower hidden_size, or the head's size."
             )
         elif getattr(func, "__name__", "") in _DRAWS and kwargs.get("generator") is None:
-            kwargs = {**kwargs, "generator": self._generator}
+            like = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
+            if torch.device(kwargs.get("device") or getattr(like, "device", "cpu")).type == "cpu":
+                kwargs = {**kwargs, "generator": self._generator}
         return func(*args, **kwargs)
 
 

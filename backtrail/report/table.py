@@ -68,8 +68,8 @@ class Table:
 
     def read(self, keys: list[str], whole: tuple[str, ...] = (), text: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
         """These columns of every row that has a number in the first of them. `whole` ones are counts."""
-        for key in (key for key in (*keys, *text) if self.keys.count(key) > 1):
-            raise self.error(f"is ambiguous: it has two columns called {key}", "Rename one.")
+        if doubled := [key for key in (*keys, *text) if self.keys.count(key) > 1]:
+            raise self.error(f"is ambiguous: it has two columns called {doubled[0]}", "Rename one.")
         places = [self.keys.index(key) for key in (*keys, *text)]
         lines = self._lines[self._start + 1 : len(self._lines) - self._is_cut_short(places)]
         by_column = self._plain_columns(lines, places) or list(zip(*self._rows(lines, places)))

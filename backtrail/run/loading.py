@@ -74,8 +74,9 @@ def _from_checkpoint(
     if changed <= _KEEP_REPLAY:
         own_groups = [dict(group) for group in agent.optimizer.param_groups]
         agent.load_state_dict(state)
-        for group, own in zip(agent.optimizer.param_groups, own_groups) if changed & {"lr", "optimization"} else ():
-            group.update(own)
+        if changed & {"lr", "optimization"}:
+            for group, own in zip(agent.optimizer.param_groups, own_groups):
+                group.update(own)
         return agent
     # Otherwise it gets what it would from a finished run: all but replay.
     stored = _make(config, {name: x for name, x in overrides.items() if name not in changed | {"sampler"}}, path)

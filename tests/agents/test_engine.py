@@ -1,5 +1,7 @@
 """Hooks, schedules, fast paths, and what an agent's surroundings must not change."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,3 +238,16 @@ def test_acting_twice_is_an_error_that_spoils_nothing(kind):
     agent.end_episodes()
     agent.batch_act(obs)
     assert agent.t == 0 and not len(getattr(agent, "replay", ()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda agent: pickle.loads(pickle.dumps(agent))], ids=["copy", "pickle"]
+)
+def test_a_copy_of_an_agent_trains_as_the_original_does_and_apart_from_it(kind, duplicate):
+    agent, (_, env, _) = trained(kind, 48), KINDS[kind]
+    other, before = duplicate(agent), weights(agent)
+    train(other, env, 48)
+    assert torch.equal(weights(agent), before)
+    train(agent, env, 48)
+    assert torch.equal(weights(agent), weights(other))

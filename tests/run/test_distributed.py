@@ -33,7 +33,7 @@ def test_two_nodes_on_loopback(tmp_path):
 
     assert sorted([first["restarts"], second["restarts"]]) == [0, 1], "only one node counted the restart"
     assert not torch.equal(first["replay"], second["replay"]), "each rank has its own environments"
-    for name in ("killed", "alone", "learner"):
+    for name in ("killed", "alone", "learner", "Categorical()", "Quantile(4)", "ImplicitQuantile()"):
         assert torch.equal(first[name], second[name]), "the ranks hold identical weights"
     for name in ("dqn", "mean", "learned"):
         assert first[name].numpy() == pytest.approx(one_update(name, [0, 1, 2, 3]).numpy(), abs=1e-6), name

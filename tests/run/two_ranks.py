@@ -10,7 +10,8 @@ import torch
 
 import backtrail as bt
 from backtrail.run.distributed import current_group, restarts
-from tests.toys import SMALL, train, weights
+from tests.parts import own
+from tests.toys import SMALL, statistic, train, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
 SGD = dict(lr=0.1, optimization={"algorithm": "sgd", "final_lr_ratio": 1})
@@ -60,6 +61,15 @@ def main(out):
         found["replay"] = torch.from_numpy(agent.replay.store.read(np.arange(4))[0])
     for name in ("dqn", "mean", "learned"):
         found[name] = one_update(name, [2 * group.rank, 2 * group.rank + 1], group)
+    for head, target in (
+        ("Categorical()", "NStep()"),
+        ("Quantile(4)", "QLambda()"),
+        ("ImplicitQuantile()", "Munchausen()"),
+    ):
+        parts = dict(head=head, target=target, auxiliary=[auxiliary := own.RewardModel()], periodic=[own.Shrink()])
+        train(agent := bt.agents.Rainbow(*CARTPOLE, n_step=2, **parts, **SMALL), "CartPole-v1", 72, n_envs=2)
+        assert statistic(agent, "n_updates") > 4
+        found[head] = torch.cat([weights(agent), auxiliary.layer.weight.detach().flatten()])
     agent = bt.agents.REINFORCE(*CARTPOLE)
     result = train(agent, "CartPole-v1", 200_000, n_envs=2, eval_interval=4000, eval_episodes=5, target_score=200)
     torch.save({**found, "learner": weights(agent), "score": result.greedy.mean}, out / f"{group.rank}.pt")
