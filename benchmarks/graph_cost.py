@@ -1,0 +1,76 @@
+"""The graph planner's CPU time a step against DQN's, where that is least: a small network and a trivial environment.
+
+python benchmarks/graph_cost.py
+"""
+
+import time
+from statistics import median
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+import backtrail as bt
+
+MOVES, LENGTH, LANES, STEPS, ROUNDS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)]), 999, 8, 400, 15
+
+
+class Torus(gym.Env):
+    """A walk on side × side cells. With `noise`, no observation repeats."""
+
+    observation_space, action_space = gym.spaces.Box(0, 2, (2,)), gym.spaces.Discrete(4)
+
+    def __init__(self, side, noise):
+        self.side, self.noise = side, noise
+
+    def seen(self, places):
+        return np.float32((places % self.side + self.noise * self.np_random.random(places.shape)) / self.side)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(self.side, size=2)
+        return self.seen(self.place), {}
+
+    def step(self, action):
+        self.place += MOVES[action]
+        return self.seen(self.place), float(action == 0), False, False, {}
+
+    def random_episode(self):
+        self.reset()
+        actions = self.np_random.integers(4, size=LENGTH)
+        places = self.place + np.cumsum([(0, 0), *MOVES[actions]], 0)
+        ends = dict(terminations=np.zeros(LENGTH, bool), truncations=np.arange(LENGTH) == LENGTH - 1)
+        return dict(observations=self.seen(places), actions=actions, rewards=1.0 * (actions == 0), **ends)
+
+
+def seconds_for(agent, envs, obs):
+    began, never = time.process_time(), np.zeros(LANES, bool)
+    for _ in range(STEPS // LANES):
+        obs[:], rewards, *_ = zip(*(env.step(action) for env, action in zip(envs, agent.batch_act(obs))))
+        agent.batch_observe(obs, rewards, never, never)
+    return time.process_time() - began
+
+
+def main():
+    torch.set_num_threads(1)
+    for capacity, side, noise in ((100_000, 30, 0), (1_000_000, 400, 0), (100_000, 30, 1), (1_000_000, 30, 1)):
+        source, players = Torus(side, noise), []
+        episodes = [source.random_episode() for _ in range(capacity // (LENGTH + 1))]
+        for cls in (bt.agents.EVA, bt.agents.DQN):
+            agent = cls(Torus.observation_space, Torus.action_space, replay_capacity=capacity, device="cpu")
+            agent.prepare(LANES)
+            agent.replay.add_episodes(episodes)
+            envs = [Torus(side, noise) for _ in range(LANES)]
+            players.append((agent, envs, [env.reset(seed=i)[0] for i, env in enumerate(envs)]))
+        times = [[seconds_for(*player) for player in players] for _ in range(5 + ROUNDS)][5:]
+        low, middle, high = np.quantile([eva / dqn for eva, dqn in times], [0.25, 0.5, 0.75])
+        states = dict(players[0][0].get_statistics())["planning_states"]
+        print(
+            f"{capacity:,} steps, {states:,} states: {middle:.2f}x (quartiles {low:.2f} to {high:.2f}) DQN's "
+            f"{1e6 * median(dqn for _, dqn in times) / STEPS:.0f} µs",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
