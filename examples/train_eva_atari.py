@@ -17,6 +17,4 @@ core = {"recurrent": True, "double": True} if args.recurrent else {}
 published = {"memory_weight": args.memory_weight, "planning": {"method": "trajectories"}}
 agent = bt.agents.EVA(*bt.spaces_of(args.env), seed=args.seed, **published, **core)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
-print(f"with planning     {result.stochastic}")
-print(f"without planning  {bt.evaluate(bt.load(args.out, memory_weight=0), args.env, policy='stochastic')}")
-print(f"Planning changed {dict(agent.get_statistics()).get('planning_changed_action', 0):.0%} of recent actions.")
+print(result.stochastic)

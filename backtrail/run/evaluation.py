@@ -30,17 +30,25 @@ MOST_SIDE_BY_SIDE = 16
 class Evaluation:
     """Each episode's unclipped return and length. `cut` of them were stopped at `max_episode_steps`.
 
-    A team's return is the sum over its agents, and `by_agent` has each one's returns.
+    A team's return is the sum over its agents, and `by_agent` has each one's returns. For an agent that plans,
+    `planning_changed` is the share of steps at which planning changed the best action, and
+    `returns_without_planning` are those of the same episodes played by its network alone.
     """
 
     returns: list[float]
     lengths: list[int]
     cut: int
     by_agent: dict[Any, list[float]] = dataclasses.field(default_factory=dict)
+    planning_changed: float | None = None
+    returns_without_planning: list[float] | None = None
 
     @property
     def mean(self) -> float:
         return float(np.mean(self.returns))
+
+    @property
+    def mean_without_planning(self) -> float | None:
+        return None if self.returns_without_planning is None else float(np.mean(self.returns_without_planning))
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -52,6 +60,8 @@ class Evaluation:
         text = f"{significant(self.mean)} over {count} episode{'s' * (count != 1)}"
         if count > 1:
             text += f" (95% interval {significant(low, spread=high - low)} to {significant(high, spread=high - low)})"
+        if (unplanned := self.mean_without_planning) is not None:
+            text += f"; {significant(unplanned)} without planning, which changed {self.planning_changed:.0%} of actions"
         return text + (f"; {self.cut} cut at the step cap" if self.cut else "")
 
 
@@ -133,11 +143,23 @@ def play(
     """Episodes are played in rounds of one for each environment, and each is played to its end.
 
     So the episodes that count are chosen before they start. Taking the first to finish would favour short ones.
-    `check` is called at every step, and may raise.
+    `check` is called at every step, and may raise. If planning made a difference, they are played again without it.
     """
+    result = unplanned = _play(agent, envs, settings, explorer, check)
+    if result.planning_changed is None:
+        return result
+    if result.planning_changed or explorer is not None:
+        with agent.without_planning():
+            unplanned = _play(agent, envs, settings, explorer, check)
+    return dataclasses.replace(result, returns_without_planning=unplanned.returns)
+
+
+def _play(
+    agent: Any, envs: Envs, settings: EvalSettings, explorer: Any, check: Callable[[], None] | None
+) -> Evaluation:
     player, lanes, seed = Player(envs), envs.num_envs, settings.seed
     returns, lengths = np.zeros((settings.episodes, player.returns.shape[1])), np.zeros(settings.episodes, np.int64)
-    cut = 0
+    cut, changed, plans = 0, 0, bool(getattr(agent, "memory_weight", 0))
     for first in range(0, settings.episodes, lanes):
         episode = first + np.arange(lanes)
         playing = episode < settings.episodes
@@ -146,6 +168,7 @@ def play(
             for step in range(1, settings.max_episode_steps + 1):
                 at_cap = step == settings.max_episode_steps
                 ended = player.step(agent.batch_act(player.obs, player.mask), agent, last=playing & (not at_cap))
+                changed += int(agent.last_decision.changed[playing].sum()) if plans else 0
                 done = playing & (ended | at_cap)
                 returns[episode[done]], lengths[episode[done]] = player.returns[done], player.lengths[done]
                 cut += int((done & (~ended | player.truncated & envs.truncation_is_a_cap)).sum())
@@ -156,4 +179,5 @@ def play(
                     player.reset(None, ended)
                 if check is not None:
                     check()
-    return Evaluation(returns.sum(1).tolist(), lengths.tolist(), cut, dict(zip(envs.agent_names, returns.T.tolist())))
+    by_agent, share = dict(zip(envs.agent_names, returns.T.tolist())), changed / int(lengths.sum()) if plans else None
+    return Evaluation(returns.sum(1).tolist(), lengths.tolist(), cut, by_agent, share)

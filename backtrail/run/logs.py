@@ -16,6 +16,7 @@ from backtrail.run.rewinding import rewind
 
 PFRL_COLUMNS = ("steps", "episodes", "elapsed", "mean", "median", "stdev", "max", "min")
 OUR_COLUMNS = ("stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
+PLANNING_COLUMNS = ("greedy_without_planning", "stochastic_without_planning", "greedy_planning_changed")
 
 
 class LogFile:
@@ -70,6 +71,7 @@ class Logs:
         """`team` has the agents' names, if there are several. Each gets a column in both logs."""
         self._team = [re.sub(r'[\s,"]', "_", str(name)) for name in team]
         scores = [*PFRL_COLUMNS, *statistics, *OUR_COLUMNS, *(f"mean_{name}" for name in self._team)]
+        scores += PLANNING_COLUMNS if "planning_changed_action" in statistics else ()
         self._episode_columns = ["steps", "return", "length", *(f"return_{name}" for name in self._team)]
         self._scores = LogFile(outdir / "scores.txt", scores, "\t", positions[0], t)
         self._episodes = LogFile(outdir / "episodes.csv", self._episode_columns, ",", positions[1], t)
@@ -93,6 +95,8 @@ class Logs:
         summary = (greedy.mean, float(np.median(returns)), _stdev(returns), max(returns), min(returns))
         ours = dict(zip(OUR_COLUMNS, (stochastic.mean, _stdev(stochastic.returns), greedy.cut, stochastic.cut)))
         ours |= {f"mean_{name}": float(np.mean(some)) for name, some in zip(self._team, greedy.by_agent.values())}
+        planning = greedy.mean_without_planning, stochastic.mean_without_planning, greedy.planning_changed
+        ours |= {name: value for name, value in zip(PLANNING_COLUMNS, planning) if value is not None}
         row = {**statistics, **dict(zip(PFRL_COLUMNS, (*progress, *summary))), **ours}
         self._scores.write_rows(row)
         if self._board:

@@ -236,3 +236,14 @@ def test_the_logged_errors_are_against_the_discounted_returns_that_followed(step
                 following = rewards[t, lane] + 0.99 * following * (not terminal[t, lane])
                 plain.append(abs(values[t, :, lane] - following))
     assert [error for _, error in errors.means(0.99)] == pytest.approx(np.mean(plain, 0), rel=1e-4)
+
+
+def test_evaluation_reports_what_planning_changed_and_the_score_without_it(tmp_path):
+    agent = bt.agents.EVA(*bt.spaces_of(Corridor), lr=0, dueling=False, explorer="ConstantEpsilonGreedy(1)")
+    agent.model.head.bias.data[:] = torch.tensor([0, 0.5])  # wrong in one room of the four
+    result = train(agent, Corridor, 600, outdir=tmp_path, eval_interval=600, eval_episodes=3).greedy
+    assert (result.mean, result.mean_without_planning, result.planning_changed) == (1, 0, 0.25)
+    assert "without planning, which changed 25% of actions" in str(result) and agent.explain(0).trajectories
+    row = dict(zip(*(line.split("\t") for line in (tmp_path / "scores.txt").read_text().splitlines())))
+    assert (row["mean"], row["greedy_without_planning"], row["greedy_planning_changed"]) == ("1.0", "0.0", "0.25")
+    assert bt.evaluate(bt.load(tmp_path, memory_weight=0), Corridor, 1).planning_changed is None
