@@ -61,6 +61,8 @@ class DQN(OffPolicyAgent):
     settings: QSettings
     replay: EpisodicReplay
     actions: DiscreteActions
+    _decider: QActor | None  # who made the last decision
+    _evaluates_with_planner: bool
 
     def __init__(
         self,
@@ -204,7 +206,7 @@ class DQN(OffPolicyAgent):
         self.valuation = Valuation(head, settings)
         self._planner, self._errors = self._make_planner() if settings.memory_weight else None, ValueErrors()
         self._evaluates_with_planner = True
-        self._decider: QActor | None = None  # who made the last decision
+        self._decider = None
         self._notes = Notes(self.network, self.valuation, self._planner, settings.notes_acting_values)
         plain = not (settings.prioritized or settings.recurrent or parts["sampler"])
         self._batches_at_once = max(ROWS_AT_ONCE // settings.minibatch_size, 1) if plain else 1

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     x: np.ndarray  # [2, B, F]: the features at the steps themselves, and at their bootstrap rows
     returns: np.ndarray
     discount: np.ndarray
-    q_t: np.ndarray
+    q_t: np.ndarray | None  # until a minibatch needs it, which one that is wholly taught does not
     legal_t: np.ndarray | None
 
 
@@ -60,6 +60,8 @@ class DenseUpdate:
         if taught and taught.is_whole:
             q_target = taught.values[0]
         else:
+            if q_t is None:
+                self._block = self._block._replace(q_t=(q_t := target.run(x[1])[0]))
             selector_t = q[size:] if settings.double else None
             v_t = bootstrap_value(q_t[part], selector_t, None if legal_t is None else legal_t[part])
             q_target = td_target(returns[part], discount[part], v_t)
@@ -102,4 +104,4 @@ def _block_of(batch: Batch, target: DenseChain) -> Block:
     slots_t = slots[bootstrap_index[0], np.arange(size)]
     x = target.features(batch.store.read(np.concatenate([slots[0], slots_t]))).reshape(2, size, -1)
     legal_t = ~batch.store.columns["illegal"][slots_t] if batch.masked else None
-    return Block(batch, x, returns[0], discount[0], target.run(x[1])[0], legal_t)
+    return Block(batch, x, returns[0], discount[0], None, legal_t)

@@ -98,7 +98,7 @@ class Graph:
     def _allocate(self, state: Mapping[str, np.ndarray], spare: int) -> None:
         used = state["used"].astype(np.int64)
         size = 1 << (int(max(used[NODES], used[EDGES], 512)) + spare).bit_length()
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             name: np.zeros((size, self.n_actions) if name in _BY_ACTION else size, dtype)
             for name, dtype in _DTYPES.items()
         }

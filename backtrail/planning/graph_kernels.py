@@ -19,7 +19,7 @@ class Arrays(NamedTuple):
     node_table: np.ndarray  # open addressing: 1 + the index of a key, or 0
     edge_table: np.ndarray
     node_key: np.ndarray
-    node_q: np.ndarray  # [N, A]: the network's values when it last saw the state, and −inf for illegal actions
+    node_q: np.ndarray  # [N, A]: the network's values when it last saw the state, doubted; −inf if illegal
     node_planned: np.ndarray  # [N, A]: the backed-up values of the actions tried
     node_tries: np.ndarray  # [N, A]
     node_value: np.ndarray
@@ -82,7 +82,13 @@ def fill_table(table: np.ndarray, keys: np.ndarray) -> None:
 @jit
 def find(table: np.ndarray, known: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The index of each of the `keys` among the `known`, or NONE."""
-    return np.array([table[place_of(table, known, key)] - 1 for key in keys], np.int64)
+    found, last = np.empty(len(keys), np.int64), len(table) - 1
+    for i, key in enumerate(keys):  # the first probes come together, so that their cache misses overlap
+        found[i] = table[key & last] - 1
+    for i, key in enumerate(keys):
+        if found[i] != NONE and known[found[i]] != key:
+            found[i] = table[place_of(table, known, key)] - 1
+    return found
 
 
 @jit
@@ -143,23 +149,39 @@ def back_up(g: Arrays, node: int, budget: int, gamma: float) -> int:
 
 
 @jit
-def note_values(g: Arrays, nodes: np.ndarray, q: np.ndarray, illegal: np.ndarray) -> None:
+def doubted(value: float, doubt: float) -> float:
+    """A maximum over many guesses picks the luckiest, so a guess must beat a remembered way by a margin."""
+    return value - doubt * abs(value)
+
+
+@jit
+def note_values(kept: np.ndarray, nodes: np.ndarray, q: np.ndarray, illegal: np.ndarray, doubt: float) -> None:
     """Keep the network's values of these nodes. A mask that allows nothing, as at an episode's end, is no mask."""
-    kept = g.node_q
     for i, node in enumerate(nodes):
         if node != NONE:
             allowed = 0
             for a in range(q.shape[1]):
                 allowed += not illegal[i, a]
             for a in range(q.shape[1]):
-                kept[node, a] = -np.inf if allowed and illegal[i, a] else q[i, a]
+                kept[node, a] = -np.inf if allowed and illegal[i, a] else doubted(q[i, a], doubt)
 
 
 @jit
 def visit(
-    g: Arrays, rows: Rows, slots: np.ndarray, keys: np.ndarray, q: np.ndarray, by_history: bool, gamma: float
+    g: Arrays,
+    rows: Rows,
+    slots: np.ndarray,
+    keys: np.ndarray,
+    q: np.ndarray,
+    by_history: bool,
+    gamma: float,
+    doubt: float,
+    budget: int,
 ) -> int:
-    """Put these rows of replay, and the steps that led to them, into the graph. Returns how many were known states."""
+    """Put these rows of replay, and the steps that led to them, into the graph, and then back up `budget` edges.
+
+    Returns how many of the rows were known states.
+    """
     size, lanes, repeats = len(rows.key), len(rows.newest), 0
     for i, slot in enumerate(slots):
         before, node = (slot - lanes) % size, NONE
@@ -170,7 +192,7 @@ def visit(
             node = add_node(g, key)
             repeats += node < known
             rows.key[slot], rows.linked[slot] = key, False
-            note_values(g, np.full(1, node), q[i : i + 1], rows.illegal[slot : slot + 1])
+            note_values(g.node_q, np.full(1, node), q[i : i + 1], rows.illegal[slot : slot + 1], doubt)
             if g.node_degree[node] <= WIDE:
                 back_up(g, node, 1, gamma)
         if follows and not rows.linked[before]:
@@ -180,6 +202,7 @@ def visit(
             rows.linked[before] = True
             if g.node_degree[source] <= WIDE or g.node_tries[source, rows.action[before]] == 1:
                 back_up(g, source, 1, gamma)
+    g.used[CURSOR] = back_up(g, g.used[CURSOR], budget, gamma)
     return repeats
 
 
@@ -198,31 +221,31 @@ def add_edges(
 
 
 @jit
-def planned_values(g: Arrays, keys: np.ndarray, q: np.ndarray, untried: np.ndarray) -> np.ndarray:
-    """[B, A]: `q` where nothing has been tried. Elsewhere the backed-up values, and `untried` for the rest."""
+def planned_values(g: Arrays, keys: np.ndarray, q: np.ndarray, doubt: float) -> np.ndarray:
+    """[B, A]: `q` where nothing has been tried. Elsewhere the backed-up values, and `q` doubted for the rest."""
     values, tries, planned = q.copy(), g.node_tries, g.node_planned
     for i, node in enumerate(find(g.node_table, g.node_key, keys)):
         if node != NONE and g.node_degree[node]:
             for a in range(q.shape[1]):
-                values[i, a] = planned[node, a] if tries[node, a] else untried[i, a]
+                values[i, a] = planned[node, a] if tries[node, a] else doubted(q[i, a], doubt)
     return values
 
 
 @jit
 def targets(
-    g: Arrays, rows: Rows, slots: np.ndarray, valid: np.ndarray, q: np.ndarray
+    g: Arrays, keys: np.ndarray, actions: np.ndarray, q: np.ndarray, illegal: np.ndarray, doubt: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Note the network's values `q` of these rows [T, B], and give each step's planned value and whether it has one.
+    """Note the network's values `q` of these states, and give each action's planned value and whether it has one.
 
     It has none where its state has been left only once: there the graph knows no more than the trajectory does.
     """
-    values, knows = np.zeros(slots.shape, np.float32), np.zeros(slots.shape, np.bool_)
-    tries, planned, degree, actions = g.node_tries, g.node_planned, g.node_degree, rows.action
-    for t in range(len(slots)):
-        nodes = np.where(valid[t], find(g.node_table, g.node_key, rows.key[slots[t]]), NONE)
-        note_values(g, nodes, q[t], rows.illegal[slots[t]])
-        for i, node in enumerate(nodes):
-            action = actions[slots[t, i]]
-            if node != NONE and tries[node, action] and (tries[node, action] > 1 or degree[node] > 1):
-                values[t, i], knows[t, i] = planned[node, action], True
+    values, knows = np.zeros(len(keys), np.float32), np.zeros(len(keys), np.bool_)
+    nodes, tries, planned = find(g.node_table, g.node_key, keys), g.node_tries, g.node_planned
+    note_values(g.node_q, nodes, q, illegal, doubt)
+    for i, node in enumerate(nodes):
+        if node != NONE:
+            left = 0
+            for a in range(q.shape[1]):
+                left += tries[node, a]
+            values[i], knows[i] = planned[node, actions[i]], left > 1 and tries[node, actions[i]] > 0
     return values, knows

@@ -87,7 +87,7 @@ class GraphPlanner(Planner):
         if not (self._loaded or self.is_active):
             return situation.q
         plans.plans += len(keys)
-        return kernels.planned_values(self.graph.arrays, keys, q, self._doubted(q))
+        return kernels.planned_values(self.graph.arrays, keys, q, self.settings.doubt)
 
     def on_rows(self, slots: np.ndarray, q: np.ndarray, embedding: AnyArray) -> None:
         keys = self._keys(tuple(map(to_host, self._store.read(slots))), *self._store.previous(slots))
@@ -143,10 +143,6 @@ class GraphPlanner(Planner):
     def _gamma(self) -> float:
         return float(self.clock.value(self.valuation.settings.gamma))
 
-    def _doubted(self, q: np.ndarray) -> np.ndarray:
-        """A maximum over many guesses picks the luckiest, so a guess must beat a remembered way by a margin."""
-        return q - self.settings.doubt * abs(q)
-
     def _rows(self) -> Rows:
         store = self._store
         columns = store.columns["state_key"], store.columns["in_graph"], store.columns["illegal"]
@@ -158,21 +154,16 @@ class GraphPlanner(Planner):
             obs = (*obs, np.stack([last_action, last_reward], 1, dtype=np.float32) + np.float32(0))  # −0 becomes 0
         keys = [0] * len(last_action)
         for leaf in obs:
-            keys = list(map(xxh3_64_intdigest, np.ascontiguousarray(leaf).reshape(len(keys), -1), keys))
+            keys = list(map(xxh3_64_intdigest, np.ascontiguousarray(leaf).reshape(len(keys), -1), keys))  # type: ignore[arg-type]
         return np.array(keys, np.uint64).view(np.int64)
 
     def _visit(self, slots: np.ndarray, keys: np.ndarray, q: np.ndarray) -> int:
         self._own.reserve(len(slots))
-        repeats = kernels.visit(
-            self._own.arrays, self._rows(), slots, keys, self._doubted(q), self.by_history, self._gamma
-        )
         self.rows_added += len(slots)
-        self._sweep(len(slots))
-        return repeats
-
-    def _sweep(self, steps: int) -> None:
-        if self.is_active:
-            self._own.sweep(steps * self.settings.backups, self._gamma)
+        budget = len(slots) * self.settings.backups * self.is_active
+        return kernels.visit(
+            self._own.arrays, self._rows(), slots, keys, q, self.by_history, self._gamma, self.settings.doubt, budget
+        )
 
     def _forget_overwritten(self) -> None:
         store, graph = self._store, self._own
@@ -191,12 +182,16 @@ class GraphPlanner(Planner):
             return None
         if self.clock.offline_steps > self.offline_steps:
             self._forget_overwritten()
-            self._sweep(self.clock.offline_steps - self.offline_steps)
+            self._own.sweep((self.clock.offline_steps - self.offline_steps) * self.settings.backups, self._gamma)
             self.offline_steps = self.clock.offline_steps
-        slots, valid = batch.steps.slots[: batch.length], batch.steps.valid[: batch.length]
-        values, knows = kernels.targets(self._own.arrays, self._rows(), slots, valid, self._doubted(q))
+        steps, columns = batch.steps, self._store.columns
+        slots, actions, valid = (x[: batch.length].ravel() for x in (steps.slots, steps.action, steps.valid))
+        q = np.ascontiguousarray(q, np.float32).reshape(len(slots), -1)
+        illegal = columns["illegal"].take(slots, 0) if batch.masked else np.zeros(q.shape, bool)
+        keys = columns["state_key"].take(slots) * valid  # no state has the key 0
+        values, knows = kernels.targets(self._own.arrays, keys, actions, q, illegal, self.settings.doubt)
         share = self.settings.teach * self.clock.value(self.valuation.settings.memory_weight)
-        return TaughtValues(values, knows, share) if share and knows.any() else None
+        return TaughtValues(values.reshape(batch.length, -1), knows.reshape(batch.length, -1), share) if share else None
 
     def _trajectory(self, first: int) -> Trajectory:
         g, edges, passed = self.graph.arrays, [first], {int(self.graph.arrays.edge_source[first])}

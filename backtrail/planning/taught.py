@@ -28,7 +28,7 @@ class Taught(Target):
             returns = upload(taught.values, batch.device)
             return Backup(returns, 0 * returns, 0 * returns)
         backup = self.usual(batch, values)
-        if not (taught and isinstance(backup, Backup)):
+        if not (taught and taught.knows.any() and isinstance(backup, Backup)):
             return backup
         if is_scalar:
             mean = to_host(backup.distribution().mean())
