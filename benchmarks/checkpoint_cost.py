@@ -4,7 +4,7 @@ import tempfile
 import time
 
 import psutil
-from common import GAME, fill_by_repeating, quick_agent, verdict
+from common import GAME, TRAJECTORIES, fill_by_repeating, quick_agent, verdict
 
 import backtrail as bt
 from backtrail.run.checkpoints import Checkpoints
@@ -13,7 +13,12 @@ WARM_UP = 3200
 
 
 def main(short):
-    agent, saves, resident, save = quick_agent(bt.agents.EVA, 100_000 if short else 1_000_000), [], [], Checkpoints.save
+    agent, saves, resident, save = (
+        quick_agent(bt.agents.EVA, 100_000 if short else 1_000_000, **TRAJECTORIES),
+        [],
+        [],
+        Checkpoints.save,
+    )
 
     def timed_save(checkpoints, state):
         began = time.perf_counter()

@@ -26,6 +26,7 @@ GAMES = (
     "MsPacman",
     "BattleZone",
 )  # the last scrolls
+TRAJECTORIES = dict(planning={"method": "trajectories"})
 BF16 = has_native_bf16(CPU)
 
 
@@ -53,7 +54,10 @@ def quick_agent(cls, capacity, **settings):
 
 
 def fill_by_repeating(agent):
-    """Fill replay with copies of what the agent has played so far. No game may have ended yet."""
+    """Fill replay with copies of what the agent has played so far. No game may have ended yet.
+
+    A planner's graph stays as small as it was.
+    """
     store = agent.replay.store
     played, (frames,) = store.extent, store.obs
     assert not store.wrapped and (store.newest // store.lanes == played // store.lanes - 1).all()
@@ -72,7 +76,7 @@ def fill_by_repeating(agent):
     ]
     arrays += [frames.back, *store.columns.values()]
     originals, screens = [array[:played].copy() for array in arrays], frames.pool.take(np.arange(played))
-    memory = agent._planner and agent._planner.memory
+    memory = getattr(agent._planner, "memory", None)
     for slots in np.array_split(np.arange(store.size), store.size // 5000):
         frames.pool.put(slots, screens[source[slots]])
         for array, original in zip(arrays, originals):

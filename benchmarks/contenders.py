@@ -51,7 +51,7 @@ def backtrail(work, clock):
         settings |= dict(
             recurrent=True, sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
         )
-    cls = {"rainbow": bt.agents.Rainbow, "iqn": bt.agents.IQN}.get(work, bt.agents.DQN)
+    cls = getattr(bt.agents, {"rainbow": "Rainbow", "iqn": "IQN"}.get(work, "DQN"))
     if cls is not bt.agents.DQN:  # the published recipes, with the same schedule as the rest
         kept = ("lr", "minibatch_size", "update_interval", "replay_capacity", "replay_start_size", "device")
         settings = {name: settings[name] for name in kept + ("explorer",) * (work == "iqn")} | {"preset": "paper"}

@@ -1,4 +1,7 @@
-"""How many of the nearest rows by whole embedding EVA's search finds: python benchmarks/recall.py RUN_FOLDER"""
+"""How many of the nearest rows by whole embedding EVA's search finds: python benchmarks/recall.py RUN_FOLDER
+
+The run must plan by the trajectories method.
+"""
 
 import sys
 
