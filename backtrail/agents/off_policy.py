@@ -172,7 +172,8 @@ class OffPolicyAgent(Agent):
                 self._learning = True
         ready = ready or self._learning
         tasks = self._tasks if ready else self._tasks[:1]
-        for when, order in sorted([(at, i) for i, (every, _) in enumerate(tasks) for at in _due(t, steps, every)]):
+        due = [(at, order) for order, (every, _) in enumerate(tasks) for at in _due(t, steps, every)]
+        for when, order in sorted(due):
             before = bisect.bisect_left(updates, when)
             if ready:
                 self._update(updates[:before])

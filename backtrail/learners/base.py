@@ -95,5 +95,6 @@ class Learner:
         """Of the last hidden layer's units, from their activations [..., units], in some updates."""
         if self.gradient_step.count % DORMANT_EVERY != 1:
             return {}
-        activity = torch.as_tensor(hidden()).detach().abs().flatten(0, -2).mean(0)
-        return {"dormant_share": (activity <= DORMANT_BELOW * activity.mean()).float().mean()}
+        units = hidden()
+        activity = abs(units.detach() if isinstance(units, Tensor) else units).reshape(-1, units.shape[-1]).mean(0)
+        return {"dormant_share": (activity <= DORMANT_BELOW * activity.mean()).sum() / len(activity)}

@@ -10,7 +10,6 @@ from torch import Tensor
 from backtrail.learners.head import Distribution
 from backtrail.learners.part import Part
 from backtrail.learners.values import Values
-from backtrail.nn.device import to_host
 from backtrail.ops.td import td_target
 from backtrail.replay.batch import Batch
 
@@ -30,8 +29,6 @@ class Backup(NamedTuple):
     def distribution(self) -> Distribution:
         returns, discount, bootstrap, weights = self
         atoms, probs = bootstrap if isinstance(bootstrap, Distribution) else (bootstrap[..., None], None)
-        if not isinstance(atoms, Tensor):
-            returns, discount = to_host(returns), to_host(discount)
         atoms = td_target(returns[..., None], discount[..., None], atoms)
         if weights is None:
             return Distribution(atoms, probs)

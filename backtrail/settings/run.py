@@ -38,7 +38,7 @@ class RunSettings(Settings):
     )
     snapshot_interval: int | None = setting(None, "Steps between copies of the agent that are kept.", low=1)
     threads: int | Literal["auto"] = setting(
-        "auto", "PyTorch's CPU threads. auto is 1 for small networks.", low=1, high=1024
+        "auto", "PyTorch's CPU threads. auto goes by the network and the cores.", low=1, high=1024
     )
     tensorboard: bool = setting(False, "Also log to TensorBoard, in the run folder.")
     label: str | None = setting(None, "What plots and reports call this run. None: its agent's name.")
