@@ -39,7 +39,7 @@ from backtrail.replay.episodes import StoredEpisode
 from backtrail.replay.episodic import EpisodicReplay
 from backtrail.replay.replay import Outcome, Seen
 from backtrail.replay.store import Spec, Store
-from backtrail.settings.q import QSettings, planning_method
+from backtrail.settings.q import QSettings, planning_method, usual_planning_method
 
 STOCHASTIC_EPSILON = 0.01
 ROWS_AT_ONCE = 256  # uniform transitions that are drawn in one call
@@ -178,7 +178,7 @@ class DQN(OffPolicyAgent):
             raise UsageError(f"{type(self).__name__} needs a Discrete action space, and {self.action_space} {kind}.")
         self.actions = DiscreteActions(self.action_space)
         defaults = dict(self.defaults)
-        if defaults.get("memory_weight") and planning_method(self.preset, arguments) == "graph":
+        if defaults.get("memory_weight") and planning_method(arguments, usual_planning_method(self.preset)) == "graph":
             defaults["memory_weight"] = 1.0  # it changes only the values that it has evidence for
         settings, self.model_given, explorer, parts = resolve(
             defaults | arguments, self.preset, self.recipe, self.family, self.observation_space

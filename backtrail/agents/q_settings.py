@@ -15,7 +15,7 @@ from backtrail.explorers import Greedy
 from backtrail.learners.head import Head
 from backtrail.parts import NStep, Prioritized, Scalar, Uniform
 from backtrail.settings.common import PARTS, Family
-from backtrail.settings.q import R2D2_TARGET_UPDATES, QSettings, planning_method, q_preset
+from backtrail.settings.q import R2D2_TARGET_UPDATES, QSettings, planning_method, q_preset, usual_planning_method
 from backtrail.settings.recipes import recipe_preset
 
 
@@ -67,7 +67,7 @@ def _giving_way(model: Model | None, parts: dict[str, list[Any]]) -> dict[str, A
 
 def _planning(preset: str, parts: dict[str, list[Any]], given: dict[str, Any]) -> dict[str, Any]:
     """A target that the user chose is left as it is, unless they also ask the planner to teach."""
-    method = planning_method(preset, given)
+    method = planning_method(given, usual_planning_method(preset))
     keeps_target = method == "graph" and type(parts["target"][0]) is not NStep
     return {"planning": {"method": method} | ({"teach": 0.0} if keeps_target else {})}
 

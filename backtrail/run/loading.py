@@ -17,6 +17,7 @@ from backtrail.nn.custom import Torso
 from backtrail.run.checkpoints import Checkpoints, step_of
 from backtrail.run.config import AGENTS, MACHINE_SETTINGS, arguments_of, read_description
 from backtrail.settings.fields import leaves, merged
+from backtrail.settings.q import planning_method
 
 # An agent that differs from its checkpoint's only in these can take over its replay.
 _KEEP_REPLAY = {
@@ -96,8 +97,21 @@ def _why_not(root: Path, folder: Path, best: bool) -> str:
     return f"{root} holds no saved agent. Give a run folder, or a folder that agent.save wrote."
 
 
+def _for_planner(description: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The saved arguments. If the overrides choose another planner, what was the saved one's is left out."""
+    saved = arguments_of(description)
+    if "planning" not in saved:
+        return saved
+    method = planning_method(overrides, saved["planning"]["method"])
+    if method != saved["planning"]["method"]:
+        saved["planning"] = {"method": method, "saved_rows": saved["planning"]["saved_rows"]}
+        if "memory_weight" not in description.get("given", ()):
+            del saved["memory_weight"]
+    return saved
+
+
 def _make(description: dict[str, Any], overrides: dict[str, Any], path: str | os.PathLike) -> Agent:
-    arguments = merged(arguments_of(description), {k: v for k, v in overrides.items() if v is not None})
+    arguments = merged(_for_planner(description, overrides), {k: v for k, v in overrides.items() if v is not None})
     if description["model"].startswith("own") and "model" not in arguments:
         raise UsageError(
             f"{path} was trained with your own model. Give a new one of its kind: bt.load(path, model=...)."

@@ -201,12 +201,15 @@ _PAPER_RECURRENT: Layer = dict(
 )
 
 
-def planning_method(preset: str, given: dict[str, Any]) -> str:
-    """The quick preset's is the graph, unless a setting of the published method is given."""
+def usual_planning_method(preset: str) -> str:
+    return "trajectories" if preset == "paper" else "graph"
+
+
+def planning_method(given: dict[str, Any], usual: str) -> str:
+    """The method that is `given`, or the published one if a setting of that is, or else the `usual` one."""
     planning = given.get("planning")
     planning = planning.given() if isinstance(planning, Planning) else planning if isinstance(planning, dict) else {}
-    is_published = preset == "paper" or planning.keys() & TRAJECTORY_SETTINGS
-    return planning.get("method", "trajectories" if is_published else "graph")
+    return planning.get("method", "trajectories" if planning.keys() & TRAJECTORY_SETTINGS else usual)
 
 
 def q_preset(preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool) -> list[Layer]:

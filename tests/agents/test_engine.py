@@ -215,7 +215,8 @@ def test_the_object_that_crashed_resumes_exactly(cls, tmp_path):
     ids=str,
 )
 def test_overrides_apply_to_an_unfinished_run(overrides, tmp_path):
-    crashed(bt.agents.EVA(VECTOR, spaces.Discrete(2), optimization={"final_lr_ratio": 1}, **SMALL), tmp_path)
+    settings = dict(SMALL, optimization={"final_lr_ratio": 1}, planning={"method": "trajectories"})
+    crashed(bt.agents.EVA(VECTOR, spaces.Discrete(2), **settings), tmp_path)
     stored, agent = bt.load(tmp_path), bt.load(tmp_path, **overrides)
     assert agent.t == 80 and len(agent.replay) == (80 if len(overrides) == 1 else 0)
     assert np.array_equal(agent.q_values([[1.0]], planned=True), agent.q_values([[1.0]])) == (

@@ -106,7 +106,8 @@ def test_planning_alone_solves_a_task_and_still_does_after_loading(recurrent, se
         loaded.act(0)
     assert [(x.rewards.sum(), x.observations) for x in loaded.explain(0).trajectories] == [(0, None), (1, None)]
     with pytest.warns(UserWarning, match="starts afresh"):
-        bt.load(tmp_path, planning={"method": "trajectories"})
+        published = bt.load(tmp_path, planning={"neighbours": 3})
+    assert (published.planning.method, published.memory_weight) == ("trajectories", 0.4)
 
 
 def test_a_recurrent_agent_joins_only_equal_histories():
