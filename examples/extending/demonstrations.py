@@ -43,8 +43,8 @@ def make_agent(seed=0, changed=True):
     settings = dict(lr=3e-3, minibatch_size=64, replay_start_size=100, explorer="ConstantEpsilonGreedy(0.1)", seed=seed)
     agent = bt.agents.DQN(*bt.spaces_of(make_env), auxiliary=[large_margin] if changed else [], **settings)
     if changed:
-        agent.replay.add_episodes([demonstration()])
-        agent.learn(updates=150)
+        agent.replay.add_episodes([demonstration()] * 20)  # so that most minibatches hold some of it
+        agent.learn(updates=100)
     return agent
 
 
