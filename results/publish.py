@@ -42,6 +42,10 @@ def publish(study):
         for log in (log for folder in folders for log in folder.glob(f"*/{name}") if log.stat().st_size < LARGEST_LOG):
             (HERE / log.relative_to(RUNS)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(log, HERE / log.relative_to(RUNS))
+    for path in (HERE / study).glob("*/*/config.json"):  # a command line holds one machine's paths
+        config = json.loads(path.read_text())
+        config.get("provenance", {}).pop("command", None)
+        path.write_text(json.dumps(config, indent=2) + "\n")
     groups = grouped(read_runs(folders))
     drawn = [folder for folder in folders if not any(game in folder.name.lower() for game in NOT_DRAWN)]
     figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
