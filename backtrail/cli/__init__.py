@@ -26,7 +26,7 @@ from backtrail.cli.watch import watch
 def command() -> None:
     """Train, evaluate and plot reinforcement learning agents.
 
-    To begin: backtrail train eva PongNoFrameskip-v4
+    To begin: backtrail train dqn PongNoFrameskip-v4
     """
 
 
