@@ -1,4 +1,4 @@
-"""Why the published planner does not help: its values against the true ones, on tasks that are solved exactly.
+"""Why the published planner does not help: its values against the true ones, on a maze that is solved exactly.
 
 python results/planning_diagnosis.py
 
@@ -11,12 +11,12 @@ import itertools
 import tempfile
 
 import numpy as np
-from sparse_tasks import MOVES, CoinGrid, Maze
+from sparse_tasks import MOVES, Maze
 
 import backtrail as bt
 from backtrail.ops.planning import trajectory_backup
 
-GAMMA, SEEDS, FOLLOWED, LENGTH = 0.99, range(5), 10, 50
+GAMMA, SEEDS, STEPS, FOLLOWED, LENGTH = 0.99, range(5), 8000, 10, 50
 
 
 def solved(env, states, place):
@@ -41,18 +41,11 @@ def maze():
     return solved(env, [(tuple(cell), None) for cell in np.argwhere(np.isin(env.cells, [".", "S"]))], place)
 
 
-def coins():
-    def place(env, state):
-        env.place, env.coins, env.steps = state[0], {state[1]}, 0
-
-    return solved(CoinGrid(), list(itertools.permutations(np.ndindex(5, 13), 2)), place)
-
-
 def along_equal_states(agent, observations, optimistic):
     """The backup along the newest trajectories from exactly each state, and whether any of them was paid."""
     store, rows = agent.replay.store, collections.defaultdict(list)
     seen = store.read(np.arange(store.extent))[0]
-    q = agent.q_values(agent.layout.nest([seen]))
+    q = np.asarray(agent.network.infer((seen,), agent.device)[0])
     for slot in np.flatnonzero(store.has_action):
         rows[seen[slot].tobytes()].append(slot)
     values, paid = agent.q_values(observations), np.zeros(len(observations), bool)
@@ -88,20 +81,19 @@ def variants(agent, observations):
         graph.load(folder)
     graph.replay.add_episodes(agent.replay.episodes())
     yield "The graph, on the same network and replay", graph.q_values(observations, planned=True)
-    print(f"Seed {agent.seed}: a followed trajectory is paid from {paid.mean():.0%} of the states.")
+    print(f"Seed {agent.seed}: from {paid.mean():.0%} of the states, one of the followed trajectories is paid.")
 
 
 if __name__ == "__main__":
-    for env, truth, steps in ((Maze, maze, 8000), (CoinGrid, coins, 12_000)):
-        (observations, true), found = truth(), collections.defaultdict(list)
-        chosen = np.random.default_rng(0).permutation(len(true))[:200]
-        observations, true = observations[chosen], true[chosen]
-        for seed in SEEDS:
-            agent = bt.agents.EVA(*bt.spaces_of(env), planning={"method": "trajectories"}, seed=seed)
-            bt.train(agent, env, steps, eval_interval=None, progress=False, threads=1)
-            for name, q in variants(agent, observations):
-                is_best = true[np.arange(len(q)), q.argmax(1)] > true.max(1) - 1e-9
-                found[name].append([abs(q - true).mean(), (q - true).mean(), is_best.mean()])
-        print(f"\n| {env.__name__}, {steps:,} steps | Error | Bias | Best action |\n|---|---|---|---|")
-        for name, rows in found.items():
-            print("| {} | {:.2f} | {:+.2f} | {:.0%} |".format(name, *np.mean(rows, 0)))
+    (observations, true), found = maze(), collections.defaultdict(list)
+    chosen = np.random.default_rng(0).permutation(len(true))
+    observations, true = observations[chosen], true[chosen]
+    for seed in SEEDS:
+        agent = bt.agents.EVA(*bt.spaces_of(Maze), planning={"method": "trajectories"}, seed=seed)
+        bt.train(agent, Maze, STEPS, eval_interval=None, progress=False, threads=1)
+        for name, q in variants(agent, observations):
+            is_best = true[np.arange(len(q)), q.argmax(1)] > true.max(1) - 1e-9
+            found[name].append([abs(q - true).mean(), (q - true).mean(), is_best.mean()])
+    print("\n| Values | Error | Bias | Best action |\n|---|---|---|---|")
+    for name, rows in found.items():
+        print("| {} | {:.2f} | {:+.2f} | {:.0%} |".format(name, *np.mean(rows, 0)))

@@ -34,7 +34,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "maze": Task(Maze, 1, 20_000, 1000, 1, 60),
-    "coins": Task(CoinGrid, 0.7, 60_000, 4000, 16, 50),
+    "coins": Task(CoinGrid, 0.7, 48_000, 4000, 16, 50),
     "taxi": Task("Taxi-v4", 0, 30_000, 2000, 16, 40),
     "frozenlake": Task("FrozenLake8x8-v1", 0.5, 40_000, 2000, 32, 200),
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.8, 30_000, 2000, 8, 40),
@@ -75,13 +75,15 @@ def rows():
 
 def table():
     reported = [row for row in rows() if int(row["seed"]) < FIRST_TUNING_SEED]
-    print("| Task | Arm | Seeds | Solved | Median steps | Quartiles |\n|---|---|---|---|---|---|")
+    print("| Task | Arm | Seeds | Solved | Median steps | Range |\n|---|---|---|---|---|---|")
     for (name, task), arm in itertools.product(TASKS.items(), ARMS):
         found = [row for row in reported if (row["task"], row["arm"]) == (name, arm)]
         if steps := [int(row["steps"]) if row["solved"] == "1" else np.inf for row in found]:
-            low, high = np.quantile(steps, [0.25, 0.75], method="nearest")
+            ordered = sorted(steps)
+            middle = ordered[(len(steps) - 1) // 2 : len(steps) // 2 + 1]
             low, median, high = (
-                f"{x:,.0f}" if x < np.inf else f"> {task.cap:,}" for x in (low, np.median(steps), high)
+                f"{'> ' * (np.inf in some)}{np.minimum(some, task.cap).mean():,.0f}"
+                for some in (ordered[:1], middle, ordered[-1:])
             )
             print(f"| {name} | {arm} | {len(steps)} | {np.isfinite(steps).sum()} | {median} | {low} to {high} |")
 
