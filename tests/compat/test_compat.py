@@ -149,8 +149,10 @@ def test_a_pfrl_policy_gradient_agent_without_batch_act_trains_and_has_both_poli
         return Cue(delay=0)
 
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(2, 2), pfrl.policies.SoftmaxCategoricalHead())
-    agent = pfrl.agents.REINFORCE(model, torch.optim.SGD(model.parameters(), 0.05), batchsize=5)
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), pfrl.policies.SoftmaxCategoricalHead())
+    nn.init.zeros_(model[0].weight)  # 30 small updates do not undo a bad start
+    agent = pfrl.agents.REINFORCE(model, torch.optim.SGD(model.parameters(), 0.02), batchsize=5)
+    assert bt.evaluate(agent, env, 40).mean < 0.7
     train(agent, env, 150, seed=seed)
     assert bt.evaluate(agent, env, 40).mean == 1 > bt.evaluate(agent, env, 40, "stochastic").mean
     with pytest.raises(ValueError, match="own agents can be resumed"):

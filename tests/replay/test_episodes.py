@@ -112,7 +112,13 @@ def test_a_real_minari_dataset_is_written_from_replay_and_learned_from(tmp_path,
         minari.create_dataset_from_buffers("lake/random-v0", buffers, env=env)
     dataset = minari.load_dataset("lake/random-v0")
     agent = bt.agents.DQN(
-        dataset.observation_space, dataset.action_space, n_step=1, gamma=0.8, target_update_interval=80, seed=seed
+        dataset.observation_space,
+        dataset.action_space,
+        n_step=1,
+        gamma=0.5,
+        lr=3e-3,
+        target_update_interval=80,
+        seed=seed,
     )
     agent.replay.add_episodes(dataset)
     agent.learn(updates=150)
