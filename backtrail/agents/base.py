@@ -43,6 +43,7 @@ class Agent(Persistent):
         self._evaluation: _Evaluation | None = None
         self._evaluations = 0
         self._decision: Decision | None = None
+        self._decider: Actor | None = None  # who made it
         super().__init__(observation_space, action_space, preset, arguments)
 
     @property
@@ -174,6 +175,7 @@ class Agent(Persistent):
                 "The agent was asked to act twice with no batch_observe or observe between. Call them in turn. To act "
                 "without learning, use `with agent.eval_mode():`; to drop the last actions, agent.end_episodes()."
             )
+        self._decider = actor
         return self._decision.action
 
     def _observe(self, actor: Actor, outcome: Outcome) -> None:

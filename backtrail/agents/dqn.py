@@ -61,7 +61,6 @@ class DQN(OffPolicyAgent):
     settings: QSettings
     replay: EpisodicReplay
     actions: DiscreteActions
-    _decider: QActor | None  # who made the last decision
     _evaluates_with_planner: bool
 
     def __init__(
@@ -105,7 +104,7 @@ class DQN(OffPolicyAgent):
         Training goes on changing the planner's memory, so ask before the next `batch_observe`.
         """
         decision, actor = self.last_decision, self._decider
-        if decision is None or actor is None:
+        if decision is None or not isinstance(actor, QActor):
             raise ProtocolError("There is no decision to explain yet. Call act or batch_act first.")
         if not isinstance(env_index, int | np.integer) or not 0 <= env_index < actor.lanes:
             raise UsageError(f"env_index must be a whole number from 0 to {actor.lanes - 1}, not {env_index!r}.")
@@ -206,7 +205,6 @@ class DQN(OffPolicyAgent):
         self.valuation = Valuation(head, settings)
         self._planner, self._errors = self._make_planner() if settings.memory_weight else None, ValueErrors()
         self._evaluates_with_planner = True
-        self._decider = None
         self._notes = Notes(self.network, self.valuation, self._planner, settings.notes_acting_values)
         plain = not (settings.prioritized or settings.recurrent or parts["sampler"])
         self._batches_at_once = max(ROWS_AT_ONCE // settings.minibatch_size, 1) if plain else 1
@@ -261,12 +259,6 @@ class DQN(OffPolicyAgent):
             self._note_open_rows()
         own: dict[str, Any] = dict(valuation=self.valuation, planner=planner, clock=self._clock)
         return QActor(self.network, self.device, lanes, rng, explorer or usual[policy], policy, **own)
-
-    def _act(self, seen: Seen) -> np.ndarray:
-        action, actor = super()._act(seen), self._actor_in_use
-        assert isinstance(actor, QActor)
-        self._decider = actor
-        return action
 
     def _train_act(self, actor: Actor, seen: Seen) -> Decision:
         decision = super()._train_act(actor, seen)
