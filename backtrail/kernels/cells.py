@@ -153,13 +153,16 @@ def link(
 @jit
 def rectify(sums: np.ndarray, positions: np.ndarray, shared: int, table: np.ndarray) -> None:
     """The table after a ReLU. `sums`, the table before it, gets whole values in place of differences."""
-    for row in range(len(sums)):
-        position = positions[row]
+    zero = np.float32(0)
+    for row in range(shared):
         for j in range(sums.shape[1]):
-            usual = sums[position, j] if row >= shared else np.float32(0)
-            whole = sums[row, j] + usual
-            sums[row, j] = whole
-            table[row, j] = (np.float32(0) if whole < 0 else whole) - (np.float32(0) if usual < 0 else usual)
+            table[row, j] = zero if sums[row, j] < 0 else sums[row, j]
+    for row in range(shared, len(sums)):  # in two plain loops, which LLVM turns into vector operations
+        own, usual, out, usual_out = sums[row], sums[positions[row]], table[row], table[positions[row]]
+        for j in range(len(own)):
+            own[j] += usual[j]
+        for j in range(len(own)):
+            out[j] = (zero if own[j] < 0 else own[j]) - usual_out[j]
 
 
 @jit
