@@ -87,9 +87,13 @@ class Clock(Stateful):
     def t(self) -> int:
         return self.steps + self.offline_steps
 
+    @property
+    def length(self) -> int:
+        return self.run_length or self.usual_run_length
+
     def value(self, setting: Scheduled, t: int | None = None) -> float:
         """What a number, a schedule or a function of the step count gives at step `t`, or now."""
         if not callable(setting):
             return setting
         t = self.t if t is None else t
-        return setting(t, self.run_length or self.usual_run_length) if isinstance(setting, Schedule) else setting(t)
+        return setting(t, self.length) if isinstance(setting, Schedule) else setting(t)

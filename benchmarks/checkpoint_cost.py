@@ -4,7 +4,7 @@ import tempfile
 import time
 
 import psutil
-from common import GAME, TRAJECTORIES, fill_by_repeating, quick_agent, verdict
+from common import GAME, TRAJECTORIES, atari_agent, fill_by_repeating, verdict
 
 import backtrail as bt
 from backtrail.run.checkpoints import Checkpoints
@@ -14,7 +14,7 @@ WARM_UP = 3200
 
 def main(short):
     agent, saves, resident, save = (
-        quick_agent(bt.agents.EVA, 100_000 if short else 1_000_000, **TRAJECTORIES),
+        atari_agent(bt.agents.EVA, 100_000 if short else 1_000_000, **TRAJECTORIES),
         [],
         [],
         Checkpoints.save,

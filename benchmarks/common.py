@@ -49,8 +49,8 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
-def quick_agent(cls, capacity, **settings):
-    return cls(*bt.spaces_of(GAME), replay_capacity=capacity, device="cpu", **settings)
+def atari_agent(cls, capacity, preset="light", **settings):
+    return cls(*bt.spaces_of(GAME), preset=preset, replay_capacity=capacity, device="cpu", **settings)
 
 
 def fill_by_repeating(agent):

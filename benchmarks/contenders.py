@@ -46,6 +46,8 @@ def backtrail(work, clock):
         device="cpu",
         model=mlp() if work == "cartpole" else "nature",
     )
+    if work != "cartpole":
+        settings["preset"] = "light"  # which adds nothing to those
     if work == "recurrent":
         recurrence = bt.Recurrence(previous_inputs=False, skip=False)
         settings |= dict(

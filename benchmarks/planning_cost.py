@@ -1,10 +1,10 @@
-"""The time a step of EVA's trajectories method against DQN's, both with the quick preset and a full replay."""
+"""The time a step of EVA's trajectories method against DQN's, both with the light preset and a full replay."""
 
 import time
 from statistics import median
 
 import torch
-from common import GAME, TRAJECTORIES, fill_by_repeating, quick_agent, verdict
+from common import GAME, TRAJECTORIES, atari_agent, fill_by_repeating, verdict
 
 import backtrail as bt
 from backtrail.envs.make import open_envs
@@ -24,7 +24,7 @@ def seconds_for(agent, envs):
 def main(short):
     envs = open_envs(GAME, 16, 0, EnvSettings(), threads=max(torch.get_num_threads() - 1, 1))  # as train would
     for capacity, target in list(TARGETS.items())[: 1 if short else None]:
-        agents = quick_agent(bt.agents.EVA, capacity, **TRAJECTORIES), quick_agent(bt.agents.DQN, capacity)
+        agents = atari_agent(bt.agents.EVA, capacity, **TRAJECTORIES), atari_agent(bt.agents.DQN, capacity)
         for agent in agents:
             bt.train(agent, envs, WARM_UP, eval_interval=None, progress=False)
             fill_by_repeating(agent)

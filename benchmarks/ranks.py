@@ -2,7 +2,7 @@
 
 import time
 
-from common import GAME, quick_agent
+from common import GAME, atari_agent
 
 import backtrail as bt
 
@@ -16,7 +16,7 @@ def most_ranks(size, seconds, bandwidth, latency):
 
 def main(short):
     for preset, first, last in (("quick", 2400, 5600), ("paper", 2080, 2480)):
-        agent, marks = quick_agent(bt.agents.DQN, 10_000, preset=preset, replay_start_size=2000), {}
+        agent, marks = atari_agent(bt.agents.DQN, 10_000, preset=preset, replay_start_size=2000), {}
         hooks = [lambda envs, agent, t, marks=marks: marks.setdefault(t, time.perf_counter())]
         bt.train(agent, GAME, last, eval_interval=None, hooks=hooks, progress=False)
         seconds = (marks[last] - marks[first]) / (last - first) * agent.update_interval

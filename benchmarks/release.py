@@ -15,7 +15,7 @@ RELEASE = "1be0847"
 DEFAULTS = {
     "CartPole, DoubleDQN's defaults": ("workloads.py", ("double-dqn", "CartPole-v1"), 1600),
     "CartPole, the peers' work": ("contenders.py", ("backtrail", "cartpole"), 1600),
-    "Pong, EVA's defaults": ("workloads.py", ("eva", GAME), 640),
+    "Pong, EVA's light preset": ("workloads.py", ("eva", GAME), 640),
 }
 
 

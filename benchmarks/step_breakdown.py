@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from common import GAME, fill_by_repeating, quick_agent
+from common import GAME, atari_agent, fill_by_repeating
 from workloads import LEARNING_BOUND
 
 import backtrail as bt
@@ -12,9 +12,10 @@ WARM_UP, STEPS = 4160, 3200
 
 
 def main(short):
-    break_down("EVA's defaults", quick_agent(bt.agents.EVA, 100_000))
+    for preset in ("quick", "light"):
+        break_down(f"EVA's {preset} preset", atari_agent(bt.agents.EVA, 100_000, preset))
     if not short:
-        break_down("the small network, learning-bound", quick_agent(bt.agents.DQN, 100_000, **LEARNING_BOUND))
+        break_down("the small network, learning-bound", atari_agent(bt.agents.DQN, 100_000, **LEARNING_BOUND))
 
 
 def break_down(name, agent):

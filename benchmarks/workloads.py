@@ -6,8 +6,9 @@ from turns import Clock
 
 import backtrail as bt
 
-# The quick preset of 0.1.0 for screens, with four times the updates. It is spelled out, since presets may change.
-LEARNING_BOUND = dict(
+LIGHT = {"preset": "light"} if hasattr(bt.agents.DQN, "presets") else {}  # in 0.1.0 it was the default
+# That preset with four times the updates. It is spelled out, since presets may change.
+LEARNING_BOUND = LIGHT | dict(
     explorer=bt.explorers.LinearDecayEpsilonGreedy(1.0, 0.01, 20_000),
     model="small",
     lr=1.5e-3,
@@ -25,7 +26,7 @@ NATURE = dict(model="nature", lr=1e-4, dueling=False, prioritized=False, n_step=
 WORK = {
     "small": ("DQN", LEARNING_BOUND, 4160),
     "nature": ("DQN", LEARNING_BOUND | NATURE | dict(replay_start_size=2000), 2080),
-    "eva": ("EVA", {}, 3200),
+    "eva": ("EVA", LIGHT, 3200),
     "dqn": ("DQN", {}, 3200),
     "double-dqn": ("DoubleDQN", {}, 3200),
 }

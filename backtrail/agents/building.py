@@ -92,8 +92,11 @@ def layout_for(space: spaces.Space, model: Model, read_as: ReadAs) -> Observatio
     if isinstance(model, nn.Module | Torso):
         return ObservationLayout(space, for_builtin=False, read_as=read_as)
     require_choice("model", model, MODELS, " or a torch.nn.Module")
-    if model == "small":
-        return ObservationLayout(space, frame_size=SMALL_FRAME, resize_from=SMALL_FROM, read_as=read_as)
+    if model in ("small", "pooled"):
+        layout = ObservationLayout(space, frame_size=SMALL_FRAME, resize_from=SMALL_FROM, read_as=read_as)
+        if model == "pooled" and width_of_images(layout) < SMALL_FROM:
+            raise UsageError(f"model='pooled' reads images from {SMALL_FROM} pixels, not {space}. Leave model out.")
+        return layout
     layout = ObservationLayout(space, frame_size=84, resize_from=0 if model == "nature" else 85, read_as=read_as)
     if not layout.has_images:
         raise UsageError(f"model={model!r} reads images, but the observations are {space}. Leave model out.")

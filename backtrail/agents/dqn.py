@@ -39,6 +39,7 @@ from backtrail.replay.episodes import StoredEpisode
 from backtrail.replay.episodic import EpisodicReplay
 from backtrail.replay.replay import Outcome, Seen
 from backtrail.replay.store import Spec, Store
+from backtrail.settings.common import PRESETS, SCREEN_PRESETS
 from backtrail.settings.q import QSettings, planning_method, usual_planning_method
 
 STOCHASTIC_EPSILON = 0.01
@@ -48,7 +49,7 @@ ROWS_AT_ONCE = 256  # uniform transitions that are drawn in one call
 class DQN(OffPolicyAgent):
     """Deep Q-learning for an `observation_space` and a discrete `action_space`. It takes every one of the `settings`.
 
-    What is not given follows from `preset` and the spaces. `model` is "small", "nature", "impala", your own
+    What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "nature", "impala", your own
     `torch.nn.Module`, or `bt.nn.Torso(module)`. `explorer`, `optimizer` and `lr_scheduler` replace the built-in ones.
     `head`, `target`, `sampler` and `reward` each take a part, and `augment`, `auxiliary`, `periodic` and `columns`
     a list of them: instances, or text such as "Quantile(32)".
@@ -57,6 +58,7 @@ class DQN(OffPolicyAgent):
     name = "dqn"
     settings_type = QSettings
     defaults: ClassVar[dict[str, Any]] = {}
+    presets = (*PRESETS, *SCREEN_PRESETS)
     recipe: ClassVar[str | None] = None  # names further layers of the presets
     settings: QSettings
     replay: EpisodicReplay

@@ -38,6 +38,7 @@ class Persistent(Stateful):
     state_fields: ClassVar[dict[str, str]] = dict(
         clock="_clock", network="network", gradient_step="_gradient_step", actor="_actor", statistics="_statistics"
     )
+    presets: ClassVar[tuple[str, ...]] = PRESETS
     settings: AgentSettings
     device: torch.device
     network: Network
@@ -46,7 +47,7 @@ class Persistent(Stateful):
     _statistics: Statistics
 
     def __init__(self, observation_space: Any, action_space: Any, preset: str, arguments: dict[str, Any]) -> None:
-        require_choice("preset", preset, PRESETS)
+        require_choice("preset", preset, self.presets)
         self.observation_space, self.action_space = self._checked_spaces(observation_space, action_space)
         self.preset = preset
         kept_as_none = settings_in(arguments)  # None is a value for a setting, and leaves a part to the preset

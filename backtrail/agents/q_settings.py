@@ -34,7 +34,7 @@ def resolve(
     given |= implied_by(model, given)
     is_atari = family == "screen" and is_atari_screen(space)
     recurrent, double = given.get("recurrent") is True, given.get("double") is True
-    layers = q_preset(preset, family, recurrent, double and recipe is None, is_atari)
+    layers = q_preset(preset, family, recurrent, double, is_atari, recipe is not None)
     layers += recipe_preset(recipe, preset, family, recurrent, is_atari)
     _, chosen = layered(QSettings(), layers)
     parts = {kind: read_parts(kind, arguments.get(kind, chosen.get(kind))) for kind in PARTS}
@@ -58,10 +58,12 @@ def _giving_way(model: Model | None, parts: dict[str, list[Any]]) -> dict[str, A
         layer |= dict(dueling=False, noisy=False, value_rescaling=False)  # its outputs are plain action values
         if hasattr(model, "max_episode_steps"):  # it wants whole episodes, as an encoder-decoder does
             layer |= dict(sequence_length=model.max_episode_steps, burn_in=0, recurrence={"period": None})
+    if type(parts["target"][0]) is not NStep:  # a target that the user chose is learned as it is
+        layer |= dict(advantage_learning=0.0)
     if parts["reward"]:
         layer |= dict(clip_rewards=False)
     if not parts["head"][0].is_scalar:
-        layer |= dict(priorities={"initial": "max"}, loss="huber")
+        layer |= dict(priorities={"initial": "max"}, loss="huber", advantage_learning=0.0)
     return layer
 
 

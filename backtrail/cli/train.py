@@ -12,7 +12,7 @@ from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.files import read_json
 from backtrail.cli.flags import flags_of, given_flags, spelled_out
 from backtrail.cli.seeds import run_seeds
-from backtrail.settings.common import LISTS_OF_PARTS, MODELS, PARTS, PRESETS
+from backtrail.settings.common import LISTS_OF_PARTS, MODELS, PARTS, PRESETS, SCREEN_PRESETS
 from backtrail.settings.policy import PolicySettings
 from backtrail.settings.q import QSettings
 from backtrail.settings.run import EnvSettings, RunSettings
@@ -33,7 +33,11 @@ _SETTINGS = [flag for cls in (RunSettings, EnvSettings, *AGENTS.values()) for fl
 @click.option("--out", "--outdir", "out", type=Path, help="The run folder. Default: runs/AGENT-ENV/seed-S.")
 @click.option("--resume", is_flag=True, help="Go on with the run in the folder, or extend it to --steps.")
 @click.option("--seeds", metavar="0-4", help="Train several seeds side by side, in OUT/seed-S. Resumes by itself.")
-@click.option("--preset", type=click.Choice(PRESETS), help="quick (the default) suits a CPU; paper is as published.")
+@click.option(
+    "--preset",
+    type=click.Choice(PRESETS + SCREEN_PRESETS),
+    help="quick (the default) suits a CPU; paper is as published. On Atari, light is cheaper and long plays on.",
+)
 @click.option("--model", metavar="|".join(MODELS), help="The network, or module:function that makes your own.")
 @click.option("--explorer", metavar="CALL", help="Such as 'LinearDecayEpsilonGreedy(1, 0.01, 40000)'.")
 @click.option("--eval-env", metavar="ENV", help="Evaluate on this environment instead.")

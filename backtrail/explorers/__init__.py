@@ -5,6 +5,7 @@ from backtrail.explorers.continuous import AdditiveGaussian, AdditiveOU
 from backtrail.explorers.discrete import (
     Boltzmann,
     ConstantEpsilonGreedy,
+    EpsilonZGreedy,
     ExponentialDecayEpsilonGreedy,
     Greedy,
     LinearDecayEpsilonGreedy,
@@ -16,6 +17,7 @@ __all__ = [
     "AdditiveOU",
     "Boltzmann",
     "ConstantEpsilonGreedy",
+    "EpsilonZGreedy",
     "Explorer",
     "ExponentialDecayEpsilonGreedy",
     "Greedy",

@@ -80,6 +80,46 @@ class LinearDecayEpsilonGreedy(EpsilonGreedy):
 
 
 @dataclass
+class EpsilonZGreedy(LinearDecayEpsilonGreedy):
+    """εz-greedy (Dabney et al. 2021): a random action is held for n steps, with `P(n) ∝ n^−mu` up to `longest`.
+
+    ε is the chance of beginning one. It moves from `start_epsilon` to `end_epsilon` over `decay_steps`.
+    """
+
+    mu: float = 2.0
+    longest: int = 30
+    state_fields = ("held", "steps_left")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number(self, "mu")
+        require_number(self, "longest", 1, 1_000_000, whole=True)
+        odds = np.cumsum(np.arange(1.0, self.longest + 1) ** -self.mu)
+        self._cumulative = odds / odds[-1]
+        self.held, self.steps_left = np.zeros(0, np.int64), np.zeros(0, np.int64)
+
+    def select_actions(
+        self, t: int, values: np.ndarray, rng: np.random.Generator, mask: np.ndarray | None = None
+    ) -> np.ndarray:
+        n_envs = len(values)
+        if len(self.held) != n_envs:
+            self.held, self.steps_left = np.zeros(n_envs, np.int64), np.zeros(n_envs, np.int64)
+        holds = self.steps_left > 0
+        if mask is not None:
+            holds &= np.asarray(mask, bool)[np.arange(n_envs), self.held]
+        begins = ~holds & (rng.random(n_envs) < self.compute_epsilon(t))
+        chosen = best_legal(np.where(begins[:, None], rng.random(values.shape), values), mask)
+        further_steps = np.searchsorted(self._cumulative, rng.random(n_envs))
+        self.steps_left = np.where(holds, self.steps_left - 1, begins * further_steps)
+        self.held = np.where(holds, self.held, chosen)
+        return self.held.copy()
+
+    def reset(self, ended: np.ndarray) -> None:
+        if len(self.steps_left) == len(ended):
+            self.steps_left = np.where(ended, 0, self.steps_left)
+
+
+@dataclass
 class ExponentialDecayEpsilonGreedy(EpsilonGreedy):
     """`ε = max(start_epsilon · decay^t, end_epsilon)`."""
 

@@ -134,7 +134,8 @@ class GradientStep(Stateful):
     def _set_lr(self, t: int) -> None:
         """A rate that is not the one last scheduled was set by the user, as PFRL's hooks do, and is left alone."""
         lr = self.clock.value(self.lr, t)
-        decay = 1 + (self.settings.final_lr_ratio - 1) * min(t / self.settings.lr_decay_steps, 1)
+        steps = self.settings.lr_decay_steps or self.clock.length
+        decay = 1 + (self.settings.final_lr_ratio - 1) * min(t / steps, 1)
         for group, own, ratio in zip(self.optimizer.param_groups, self._own_lrs, self._lr_ratios):
             if group["lr"] == group.get("scheduled_lr", group["lr"]):
                 undecayed = own if own is not None else lr if ratio is None else lr * ratio

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from backtrail.base.observations import Leaf, ObservationLayout
 from backtrail.kernels.hooks import is_traced, is_watched
@@ -12,6 +13,12 @@ from backtrail.kernels.sparse_convolution import convolve
 
 SMALL_FRAME = 42
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
+_CONVOLUTIONS = {  # (channels, kernel, stride)
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
+    "small": [(32, 6, 4), (32, 4, 2)],
+    "pooled": [(32, 6, 4), (32, 3, 1), (64, 3, 1)],
+    "grid": [(16, 3, 1)],
+}
 
 
 class Pixels(nn.Module):
@@ -75,6 +82,25 @@ class FlattenChannelsLast(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class MaximaAndMoments(nn.Module):
+    """Each channel's maximum, its sum, and its first moments along both axes: what is seen, how often, and where.
+
+    What is learned about two objects at one place on the screen then holds at every other.
+    """
+
+    weights: Tensor
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        along = torch.linspace(-1, 1, side)
+        weights = functional.pad(torch.cartesian_prod(along, along), (1, 0), value=1.0) / side
+        self.register_buffer("weights", weights, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        cells = x.permute(0, 2, 3, 1).flatten(1, 2)
+        return torch.cat([cells.amax(1), (cells.transpose(1, 2) @ self.weights).flatten(1)], 1)
+
+
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -118,7 +144,7 @@ class BuiltinTorso(nn.Module):
         if not layout.has_images:
             self.size = size = hidden_size or 128
             dense = [nn.Linear(width, size), nn.ReLU(True), nn.Linear(size, size), nn.LayerNorm(size)]
-        elif model == "small":
+        elif model in ("small", "pooled"):
             self.size = hidden_size or (256 if width_of_images(layout) >= SMALL_FROM else 128)
             dense = [nn.LayerNorm(width), nn.Linear(width, self.size), nn.LayerNorm(self.size)]
         else:
@@ -170,12 +196,9 @@ def _convolutions(leaf: Leaf, model: str) -> ImageEncoder:
             channels = width
         return ImageEncoder(Pixels(leaf, centred=False), *layers, nn.ReLU(), FlattenChannelsLast())
     is_screen = min(leaf.shape[1:]) >= SMALL_FROM
-    # Each is (channels, kernel, stride).
-    if model == "nature":
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    else:
-        plan = [(32, 6, 4), (32, 4, 2)] if is_screen else [(16, 3, 1)]
-    for width, kernel, stride in plan:
+    side = leaf.shape[1]
+    for width, kernel, stride in _CONVOLUTIONS[model if is_screen or model == "nature" else "grid"]:
         layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU(True)]
-        channels = width
-    return ImageEncoder(Pixels(leaf, centred=model == "small" and is_screen), *layers, FlattenChannelsLast())
+        channels, side = width, (side - kernel) // stride + 1
+    readout = MaximaAndMoments(side) if model == "pooled" and is_screen else FlattenChannelsLast()
+    return ImageEncoder(Pixels(leaf, centred=model != "nature" and is_screen), *layers, readout)

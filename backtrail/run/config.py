@@ -41,7 +41,8 @@ def config_of(
     own = _own_arguments(agent, described) if ours else {"pfrl": agent}
     own |= {name: x for name, x in dict(env=env, eval_env=eval_env).items() if not isinstance(x, str | None)}
     own |= {name: getattr(options, name) for name in ("env_kwargs", "wrappers") if _has_own(saved_options[name])}
-    spans_the_run = "steps=None" in json.dumps(described)  # as a schedule that has no length of its own does
+    text = json.dumps(described)
+    spans_the_run = "steps=None" in text or '"lr_decay_steps": null' in text  # these have no length of their own
     return {
         "format": FORMAT,
         **described,

@@ -8,7 +8,8 @@ from backtrail.schedules import Schedule
 from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
-MODELS = ("nature", "small", "impala")
+SCREEN_PRESETS = ("light", "long")  # further ones, for Q-agents on large images
+MODELS = ("nature", "small", "pooled", "impala")
 PARTS = {
     "head": "What the network's output is, and its loss: Scalar, Categorical, Quantile or ImplicitQuantile.",
     "target": "What is learned towards: NStep, QLambda or Munchausen.",
@@ -34,7 +35,7 @@ class Optimization(Settings):
     max_grad_value: float | None = setting(None, "Clip each element of the gradient to this size.", above=0)
     weight_decay: float = setting(0.0, "AdamW's decoupled weight decay, or SGD's.", low=0)
     final_lr_ratio: float = setting(1.0, "The share of lr that is left after lr_decay_steps.", low=0)
-    lr_decay_steps: int = setting(1, "Environment steps over which lr falls in a straight line.", low=1)
+    lr_decay_steps: int | None = setting(1, "Steps over which lr falls in a straight line. None: the run's.", low=1)
     fast_paths: bool = setting(True, "Use the faster ways to the same result, wherever they apply.")
     compile: bool = setting(False, "Run the learner through torch.compile, if that works here.")
 
@@ -64,9 +65,10 @@ class AgentSettings(Settings):
 
     def overridden(self, given: dict[str, Any]) -> Self:
         """A preset with the user's settings, giving way where it would clash with them."""
-        if callable(self.updated(given).lr):  # a schedule takes the place of the preset's decay
-            return self.updated({"optimization": {"final_lr_ratio": 1.0}}).updated(given)
-        return self.updated(given)
+        bare = self.updated({"optimization": {"final_lr_ratio": 1.0, "weight_decay": 0.0}}).updated(given)
+        dropped = {"final_lr_ratio": 1.0} if callable(bare.lr) else {}  # a schedule takes the place of the decay
+        dropped |= {"weight_decay": 0.0} if bare.optimization.algorithm != "adam" else {}
+        return self.updated({"optimization": dropped}).updated(given)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from backtrail.base.errors import UsageError
-from backtrail.explorers import LinearDecayEpsilonGreedy, PerEnvEpsilonGreedy
+from backtrail.explorers import EpsilonZGreedy, LinearDecayEpsilonGreedy, PerEnvEpsilonGreedy
 from backtrail.schedules import Schedule
-from backtrail.settings.common import Family, ReplaySettings
+from backtrail.settings.common import SCREEN_PRESETS, Family, ReplaySettings
 from backtrail.settings.fields import Settings, setting
 
 
@@ -147,6 +147,19 @@ _QUICK: dict[Family, Layer] = {
 }
 # Where one random action can cost much, as in Taxi, long uncorrected returns do more harm than good.
 _QUICK["table"] = dict(_QUICK["vector"], n_step=3, optimization=dict(final_lr_ratio=0.1, lr_decay_steps=100_000))
+# Laid over the settings for screens, which alone are the light preset. An Atari action is worth little more than the
+# next best, so advantage learning widens that gap until it stands out from the network's error.
+_ATARI: Layer = dict(
+    model="pooled",
+    explorer=EpsilonZGreedy(1.0, 0.01, 12_000),
+    lr=1e-3,
+    n_step=3,
+    advantage_learning=0.9,
+    update_interval=8,
+    target_update_interval=400,
+    optimization=dict(weight_decay=0.1, lr_decay_steps=None),
+)
+_LONG: Layer = dict(replay_capacity=1_000_000, optimization=dict(lr_decay_steps=None))
 _R2D2: Layer = dict(value_rescaling=True, priorities=dict(initial="acting"))
 _QUICK_RECURRENT: dict[Family, Layer] = {
     "screen": dict(minibatch_size=16, update_interval=64),
@@ -212,9 +225,16 @@ def planning_method(given: dict[str, Any], usual: str) -> str:
     return planning.get("method", "trajectories" if planning.keys() & TRAJECTORY_SETTINGS else usual)
 
 
-def q_preset(preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool) -> list[Layer]:
+def q_preset(
+    preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool, is_recipe: bool
+) -> list[Layer]:
+    """`is_recipe` is for C51, QR-DQN, IQN and Rainbow, which lay settings of their own over these."""
     layers: list[Layer] = [dict(read_as="auto", clip_rewards=is_atari, life_loss_terminal=is_atari)]
-    if preset == "quick":
-        return [*layers, _QUICK[family], *([_R2D2, _QUICK_RECURRENT[family]] if recurrent else [])]
+    if preset in SCREEN_PRESETS and family != "screen":
+        raise UsageError(f"preset={preset!r} is for screens, such as Atari's. Use 'quick' or 'paper'.")
+    if preset != "paper":
+        layers += [_QUICK[family], *([_R2D2, _QUICK_RECURRENT[family]] if recurrent else [])]
+        layers += [_ATARI] if is_atari and preset != "light" and not (recurrent or is_recipe) else []
+        return [*layers, _LONG] if preset == "long" else layers
     layers += [_PAPER, {"model": "nature" if family == "screen" else "small"}]
-    return layers + ([_R2D2, _PAPER_RECURRENT] if recurrent else [_PAPER_DOUBLE] if double else [])
+    return layers + ([_R2D2, _PAPER_RECURRENT] if recurrent else [_PAPER_DOUBLE] if double and not is_recipe else [])

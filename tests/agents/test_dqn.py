@@ -178,7 +178,7 @@ def test_learning_ahead_changes_nothing():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize(("model", "side"), [("small", 42), ("nature", 84), ("impala", 84)])
+@pytest.mark.parametrize(("model", "side"), [("small", 42), ("pooled", 42), ("nature", 84), ("impala", 84)])
 def test_each_model_trains_on_screens_at_its_own_size(model, side):
     def env():
         return Sampled(spaces.Box(0, 255, (4, 84, 84), np.uint8))

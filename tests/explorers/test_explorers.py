@@ -12,6 +12,7 @@ DISCRETE = [
     ex.ExponentialDecayEpsilonGreedy(1.0, 0.1, 0.99),
     ex.PerEnvEpsilonGreedy(),
     ex.Boltzmann(100.0),
+    ex.EpsilonZGreedy(1.0, 0.1, 1000),
 ]
 
 
@@ -39,6 +40,22 @@ def test_no_explorer_picks_an_illegal_action_and_none_legal_is_an_error(explorer
 def test_epsilon_is_spread_evenly_over_the_legal_actions():
     assert shares(ex.ConstantEpsilonGreedy(0.3), [0, 1, 0]) == pytest.approx([0.1, 0.8, 0.1], abs=0.01)
     assert shares(ex.ConstantEpsilonGreedy(0.3), [0, 1, 9], [1, 1, 0]) == pytest.approx([0.15, 0.85, 0], abs=0.01)
+
+
+def test_epsilon_z_holds_an_action_for_zeta_steps_but_not_past_an_episodes_end_or_a_mask():
+    explorer, rng = ex.EpsilonZGreedy(1.0, 0.0, 1, longest=3), np.random.default_rng(0)
+    values = np.tile(np.float32([9, 0]), (40_000, 1))
+    first, *later = (explorer.select_actions(t, values, rng) == 1 for t in range(4))
+    # Lengths of 1, 2 and 3 have odds of 36, 9 and 4.
+    assert [held[first].mean() for held in later] == pytest.approx([13 / 49, 4 / 49, 0], abs=0.015)
+    assert not np.any(later, 0)[~first].any()
+
+    explorer.select_actions(0, values, rng)
+    explorer.reset(np.arange(40_000) < 20_000)
+    ended, going_on = np.split(explorer.select_actions(1, values, rng), 2)
+    assert not ended.any() and going_on.any()
+    assert not explorer.select_actions(2, values, rng, values > 0).any()
+    assert not explorer.select_actions(3, values, rng).any()
 
 
 def test_boltzmann_samples_the_softmax_even_of_large_values():

@@ -14,7 +14,7 @@ from torch import nn
 import backtrail as bt
 from backtrail.base.images import resize
 from backtrail.base.observations import ObservationLayout
-from backtrail.kernels import sparse_convolution, tables
+from backtrail.kernels import products, sparse_convolution, tables
 from backtrail.kernels.own_networks import call_skipping_background, first_convolution
 from backtrail.kernels.sparse_convolution import convolve
 from backtrail.kernels.threads import map_in_threads
@@ -48,7 +48,7 @@ def stacks(game, size=84, count=12):
 def encoders(model="small"):
     """A plain encoder, and a fast copy."""
     torch.manual_seed(0)
-    size = 42 if model == "small" else 84
+    size = 84 if model == "nature" else 42
     layout = ObservationLayout(spaces.Box(0, 255, (4, 84, 84), np.uint8), frame_size=size)
     plain = BuiltinTorso(layout, model, None).to(memory_format=torch.channels_last).encoders[0]
     if plain[0].centred:
@@ -72,7 +72,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("game", ["Pong", "BattleZone", "noise"])
-@pytest.mark.parametrize(("model", "size"), [("small", 42), ("nature", 84)])
+@pytest.mark.parametrize(("model", "size"), [("small", 42), ("pooled", 42), ("nature", 84)])
 def test_outputs_and_gradients_are_the_plain_ones(model, size, game, passes, monkeypatch):
     monkeypatch.setattr(sparse_convolution, "MOST_WORK", 2.0)
     (plain, fast), frames = encoders(model), stacks(game, size)
@@ -80,6 +80,14 @@ def test_outputs_and_gradients_are_the_plain_ones(model, size, game, passes, mon
     with torch.no_grad():
         assert_same([fast(frames)], [plain(frames)])
     assert len(passes) == 2
+
+
+def test_the_width_of_the_registers_changes_no_bit(monkeypatch):
+    (_, fast), frames, found = encoders(), stacks("Pong", 42), []
+    for wide in (False, True):
+        monkeypatch.setattr(products, "HAS_WIDE_REGISTERS", wide)
+        found.append(outcome(fast, lambda: fast(frames)))
+    assert all(map(torch.equal, *found))
 
 
 @settings(max_examples=40, deadline=None)

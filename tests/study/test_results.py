@@ -15,5 +15,7 @@ def test_a_study_file_lists_the_runs_whose_scores_are_published(path):
     for config in published:
         settings = {**settings_of(Run(path, "", "", "", [], [], True, config)), "env": config["env"]}
         settings["label"] = config["run"].get("label")
+        if "preset" in {key for cell in cells for key in cell} and settings["model"] == "small":
+            settings["preset"] = settings["preset"].replace("quick", "light")  # its name in 0.1.0
         assert any(all(settings.get(key, value) == value for key, value in cell.items()) for cell in cells), settings
     assert cells and len(published) in (0, len(cells))

@@ -1,0 +1,87 @@
+"""The recipe for Atari, and how it gives way."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import backtrail as bt
+from backtrail.base.errors import UsageError
+from backtrail.nn.torsos import MaximaAndMoments
+from tests.toys import SMALL, cartpole, train
+
+GAME = "PongNoFrameskip-v4"
+
+
+def agent_for(game=GAME, cls=bt.agents.DQN, **settings):
+    return cls(*bt.spaces_of(game), **{"replay_capacity": 4000, **settings})
+
+
+def test_maxima_and_moments_say_what_is_seen_and_where():
+    x = torch.zeros(1, 2, 3, 3)
+    x[0, 0, 0, 2], x[0, 1, 2, 1], x[0, 1, 1, 0] = 6, 3, 9
+    maxima, moments = MaximaAndMoments(3)(x)[0].split([2, 6])
+    assert maxima.tolist() == [6, 9]
+    assert moments.tolist() == pytest.approx([6 / 3, -6 / 3, 6 / 3, 12 / 3, 3 / 3, -9 / 3])
+
+
+def test_one_recipe_serves_every_game_and_light_is_the_first_release_s():
+    pong, boxing, light = agent_for(), agent_for("boxing"), agent_for(preset="light")
+    assert pong.settings == boxing.settings and pong.model_given == boxing.model_given == "pooled"
+    assert (light.model_given, light.n_step, light.update_interval, light.advantage_learning) == ("small", 8, 16, 0)
+    assert agent_for(cls=bt.agents.EVA).model_given == "pooled"
+    assert agent_for(recurrent=True).model_given == agent_for(cls=bt.agents.QRDQN).model_given == "small"
+
+
+@pytest.mark.parametrize("choice", [dict(head="Quantile(8)"), dict(target="Munchausen()"), dict(target="QLambda()")])
+def test_advantage_learning_gives_way_to_a_chosen_head_or_target(choice):
+    assert agent_for().advantage_learning > 0 and agent_for(**choice).advantage_learning == 0
+
+
+def test_weight_decay_gives_way_to_another_optimiser_unless_it_is_given():
+    assert agent_for(optimization={"algorithm": "rmsprop"}).optimization.weight_decay == 0
+    assert agent_for(optimization={"algorithm": "sgd", "weight_decay": 0.5}).optimization.weight_decay == 0.5
+    assert agent_for(optimizer=lambda weights: torch.optim.SGD(weights, 0.1)).optimizer.defaults["weight_decay"] == 0
+
+
+def test_the_presets_for_screens_are_refused_elsewhere():
+    with pytest.raises(UsageError, match="is for screens"):
+        bt.agents.DQN(*bt.spaces_of(cartpole), preset="light")
+    with pytest.raises(UsageError, match="reads images"):
+        bt.agents.DQN(*bt.spaces_of(cartpole), model="pooled")
+
+
+def test_the_rate_falls_over_the_run_and_stays_low_when_that_is_extended(tmp_path):
+    class Rates(bt.Hook):
+        def on_update(self, agent, result):
+            rates[result.t] = agent.optimizer.param_groups[0]["lr"]
+
+    rates, settings = {}, dict(SMALL, lr=1.0, optimization={"final_lr_ratio": 0.2, "lr_decay_steps": None})
+    for steps in (80, 120):
+        agent = bt.agents.DQN(*bt.spaces_of(cartpole), **settings)
+        train(agent, cartpole, steps, n_envs=4, hooks=[Rates()], outdir=tmp_path, resume=steps > 80)
+    assert [rates[t] for t in (40, 60, 80, 116)] == pytest.approx([0.6, 0.4, 0.2, 0.2])
+
+
+def test_the_recipe_resumes_to_the_same_weights_and_exports(tmp_path):
+    class Stop(bt.Hook):
+        def on_update(self, agent, result):
+            if result.t == 64:
+                raise KeyboardInterrupt
+
+    def run(folder, **more):
+        agent = agent_for(replay_start_size=32, minibatch_size=4)
+        train(agent, GAME, 96, n_envs=2, outdir=tmp_path / folder, checkpoint_interval=48, **more)
+        return agent
+
+    whole = run("whole")
+    with pytest.raises(KeyboardInterrupt):
+        run("cut", hooks=[Stop()])
+    resumed = run("cut", resume=True)
+    assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
+
+    bt.export(whole, tmp_path / "q.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "q.onnx")
+    obs = np.random.default_rng(0).integers(256, size=(3, 4, 84, 84), dtype=np.uint8)
+    exported = session.run(None, {session.get_inputs()[0].name: obs})[0]
+    assert exported == pytest.approx(np.asarray(whole.q_values(obs)), abs=1e-3)
