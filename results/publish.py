@@ -11,6 +11,7 @@ import json
 import shutil
 from pathlib import Path
 
+import atari100k
 import numpy as np
 
 import backtrail as bt
@@ -57,7 +58,8 @@ def publish(study):
         for axes in figure.axes:
             mark_published(axes)
     figure.savefig(HERE / f"{study}.png")
-    write(study, tables if study == "planning" else tables[:1])
+    more = atari100k.tables(groups) if study == "atari100k" else []
+    write(study, tables if study == "planning" else [*more, tables[0]])
 
 
 def mark_published(axes):
@@ -71,13 +73,14 @@ def mark_published(axes):
 
 
 def ship(run, folder):
-    """Under 5 MB: the network and the newest rows of its memory, without what only training needs."""
-    bt.load(run, planning={"saved_rows": 7200}).save(folder / "final")
-    shutil.copy(run / "config.json", folder)
+    """The network, without what only training needs."""
+    shutil.rmtree(folder, ignore_errors=True)
+    bt.load(run).save(folder / "final")
+    shutil.copy(HERE / run.relative_to(RUNS) / "config.json", folder)
     for name in ("optimizer.pt", "target_model.pt"):
         (folder / "final" / name).unlink()
     described = folder / "final/agent.json"
-    described.write_text(json.dumps({**json.loads(described.read_text()), "files": ["model", "memory"]}, indent=2))
+    described.write_text(json.dumps({**json.loads(described.read_text()), "files": ["model"]}, indent=2))
 
 
 def milestones(groups):

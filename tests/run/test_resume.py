@@ -110,7 +110,7 @@ def test_sticky_flickering_atari_is_retraced_across_games(tmp_path, monkeypatch)
     monkeypatch.setattr("backtrail.envs.atari.AtariEnvs.reseed_after", 250)
     settings, agents = dict(n_envs=2, flicker=0.2, resume=True), []
     for out, steps in (("alone", 1000), ("extended", 860), ("extended", 1000)):
-        agents.append(bt.agents.EVA(*bt.spaces_of("breakout"), **dict(SMALL, update_interval=50)))
+        agents.append(bt.agents.EVA(*bt.spaces_of("breakout"), preset="light", **dict(SMALL, update_interval=50)))
         result = train(agents[-1], "breakout", steps, outdir=tmp_path / out, **settings)
     assert result.episodes >= 4 and torch.equal(weights(agents[0]), weights(agents[2]))
 
