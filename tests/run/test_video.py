@@ -8,7 +8,7 @@ from backtrail.cli import main
 from backtrail.envs.cameras import filmed
 from backtrail.report.panel import SIDE, Panel
 from backtrail.settings.run import EnvSettings
-from tests.toys import ROOT, Counter
+from tests.toys import ROOT, SMALL, Counter, train
 
 
 def test_the_colour_twin_stays_in_step_under_sticky_actions():
@@ -22,14 +22,20 @@ def test_the_colour_twin_stays_in_step_under_sticky_actions():
             assert np.abs(grey[16:76].astype(int) - obs[0, -1, 16:76]).sum() < 1000  # out of step, it passes 5,000
 
 
-def test_the_shipped_agent_is_filmed_with_the_values_that_it_acted_on(tmp_path, monkeypatch):
+def test_the_shipped_agent_is_filmed(tmp_path):
+    main(["watch", str(ROOT / "results/pong-agent"), "--steps=60", f"--out={tmp_path / 'pong.mp4'}"])
+    assert imageio_ffmpeg.count_frames_and_secs(str(tmp_path / "pong.mp4"))[0] == 60
+
+
+def test_a_planning_agent_is_filmed_with_the_values_that_it_acted_on(tmp_path, monkeypatch):
+    agent = bt.agents.EVA(*bt.spaces_of("Acrobot-v1"), planning={"method": "trajectories"}, lr=0, **SMALL)
+    train(agent, "Acrobot-v1", 400, n_envs=2, outdir=tmp_path / "run")
     moments, draw = [], Panel.draw
     monkeypatch.setattr(
         Panel, "draw", lambda self, screen, moment: moments.append(moment) or draw(self, screen, moment)
     )
-    main(["watch", str(ROOT / "results/pong-agent"), "--steps=60", f"--out={tmp_path / 'pong.mp4'}"])
-    assert imageio_ffmpeg.count_frames_and_secs(str(tmp_path / "pong.mp4"))[0] == 60
-    weight = bt.load(ROOT / "results/pong-agent").memory_weight
+    main(["watch", str(tmp_path / "run"), "--steps=60", f"--out={tmp_path / 'acrobot.mp4'}"])
+    weight = agent.memory_weight
     for moment in moments:
         network, planner = moment.bars.values()
         mixed = (1 - weight) * network + weight * planner
