@@ -44,7 +44,8 @@ PUBLISHED = {
 
 def tables(groups):
     (ours,) = scores_of(groups).values()
-    theirs = {name: {game: np.array([PUBLISHED[game][i]]) for game in ours} for i, name in enumerate(AGENTS)}
+    published = {game: np.array(PUBLISHED[game.replace(" ", "")])[:, None] for game in ours}
+    theirs = {name: {game: published[game][i] for game in ours} for i, name in enumerate(AGENTS)}
     scores = {"Backtrail": ours} | theirs
     normalised = {
         name: np.array([runs.mean() for runs in games.values()]) for name, games in human_normalised(scores).items()
