@@ -112,7 +112,8 @@ class Pass:
 
 
 def _multiply(out: np.ndarray, *arguments: Any) -> None:
-    through_taps(out, *(*arguments, span_for(out.shape[1])))
+    arguments += (span_for(out.shape[1]),)
+    through_taps(out, *arguments)
 
 
 def _link(images: np.ndarray, positions: np.ndarray, count: int, taps: Taps) -> Pairs:

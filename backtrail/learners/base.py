@@ -96,5 +96,6 @@ class Learner:
         if self.gradient_step.count % DORMANT_EVERY != 1:
             return {}
         units = hidden()
-        activity = abs(units.detach() if isinstance(units, Tensor) else units).reshape(-1, units.shape[-1]).mean(0)
+        sizes: Any = units.detach().abs() if isinstance(units, Tensor) else np.abs(units)
+        activity = sizes.reshape(-1, units.shape[-1]).mean(0)
         return {"dormant_share": (activity <= DORMANT_BELOW * activity.mean()).sum() / len(activity)}
