@@ -8,6 +8,7 @@ from backtrail.report.summary import scores_of
 from backtrail.report.tables import Estimate, Summary
 
 AGENTS = ("CURL", "DrQ(ε)", "SPR", "BBF")
+TUNING_GAMES = ("Boxing", "Breakout", "DemonAttack", "KungFuMaster", "Pong")
 CREDIT = (
     "CURL, DrQ(ε) and SPR are means of the runs of Agarwal et al. 2021, and BBF, at a replay ratio of 2, is from "
     "Schwarzer et al. 2023."
@@ -42,30 +43,46 @@ PUBLISHED = {
 }
 
 
+def published(agent):
+    return {game: scores[AGENTS.index(agent)] for game, scores in PUBLISHED.items()}
+
+
 def tables(groups):
     (ours,) = scores_of(groups).values()
-    published = {game: np.array(PUBLISHED[game.replace(" ", "")])[:, None] for game in ours}
-    theirs = {name: {game: published[game][i] for game in ours} for i, name in enumerate(AGENTS)}
-    scores = {"Backtrail": ours} | theirs
-    normalised = {
-        name: np.array([runs.mean() for runs in games.values()]) for name, games in human_normalised(scores).items()
+    scores = {"Backtrail": ours} | {
+        name: {game: np.array([published(name)[game.replace(" ", "")]]) for game in ours} for name in AGENTS
     }
-    overall = [
-        [
-            name,
-            Estimate(float(interquartile_mean(games)), *bootstrap_interval(interquartile_mean, [games]), places=2),
-            Estimate(float(np.median(games)), places=2),
-            int((normalised["Backtrail"] > games).sum()) if name in theirs else None,
-        ]
-        for name, games in normalised.items()
-    ]
+    untuned = {
+        name: {game: runs for game, runs in games.items() if game.replace(" ", "") not in TUNING_GAMES}
+        for name, games in scores.items()
+    }
+    each = [[game, *(f"{games[game].mean():,.1f}" for games in scores.values())] for game in sorted(ours)]
     note = (
         "A random policy is 0 and a human 1. Each game counts once, by its mean over seeds, so the published agents' "
         "figures differ a little from their papers', which pool runs. Intervals are 95% bootstrap ones over the games."
     )
-    each = [[game, *(f"{games[game].mean():,.1f}" for games in scores.values())] for game in sorted(ours)]
-    header = ["Agent", "Interquartile mean", "Median", "Games where Backtrail is ahead"]
     return [
-        Summary(f"Human-normalised scores on {len(ours)} games", note, header, overall),
+        overall(f"Human-normalised scores on {len(ours)} games", note, scores),
+        overall(
+            f"On the {len(untuned['Backtrail'])} that the recipe was not tuned on",
+            f"It was tuned on {', '.join(TUNING_GAMES[:-1])} and {TUNING_GAMES[-1]}, with other seeds.",
+            untuned,
+        ),
         Summary("Beside published agents", f"Ours is the stochastic evaluation. {CREDIT}", ["Game", *scores], each),
     ]
+
+
+def overall(title, note, scores):
+    normalised = {
+        name: np.array([runs.mean() for runs in games.values()]) for name, games in human_normalised(scores).items()
+    }
+    rows = [
+        [
+            name,
+            Estimate(float(interquartile_mean(games)), *bootstrap_interval(interquartile_mean, [games]), places=2),
+            Estimate(float(np.median(games)), places=2),
+            int((normalised["Backtrail"] > games).sum()) if name in AGENTS else None,
+        ]
+        for name, games in normalised.items()
+    ]
+    return Summary(title, note, ["Agent", "Interquartile mean", "Median", "Games where Backtrail is ahead"], rows)

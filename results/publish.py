@@ -26,8 +26,7 @@ HERE, RUNS = Path(__file__).parent, Path("runs")
 # et al. 2021) have none, and use far more computation for each step.
 PUBLISHED = {
     "Dopamine DQN": (250_000, {"Pong": -20.2, "Breakout": 1.8, "Boxing": -1.6}),
-    "DrQ(ε)": (100_000, {"Pong": -9.1, "Breakout": 19.8, "Boxing": 9.0}),
-    "SPR": (100_000, {"Pong": -5.4, "Breakout": 19.6, "Boxing": 35.7}),
+    **{name: (100_000, atari100k.published(name)) for name in ("DrQ(ε)", "SPR")},
 }
 MILESTONES = {"Pong": (-10, 0, 10), "Breakout": (4, 6)}
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise

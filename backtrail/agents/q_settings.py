@@ -15,7 +15,14 @@ from backtrail.explorers import Greedy
 from backtrail.learners.head import Head
 from backtrail.parts import NStep, Prioritized, Scalar, Uniform
 from backtrail.settings.common import PARTS, Family
-from backtrail.settings.q import R2D2_TARGET_UPDATES, QSettings, planning_method, q_preset, usual_planning_method
+from backtrail.settings.q import (
+    ATARI_PLANNING,
+    R2D2_TARGET_UPDATES,
+    QSettings,
+    planning_method,
+    q_preset,
+    usual_planning_method,
+)
 from backtrail.settings.recipes import recipe_preset
 
 
@@ -39,7 +46,8 @@ def resolve(
     _, chosen = layered(QSettings(), layers)
     parts = {kind: read_parts(kind, arguments.get(kind, chosen.get(kind))) for kind in PARTS}
     parts["head"], parts["target"] = parts["head"] or [Scalar()], parts["target"] or [NStep()]
-    layers += [_giving_way(model, parts), _implied_by_sampler(parts, given), _planning(preset, parts, given)]
+    planning = _planning(preset, parts, given, is_atari and not recurrent)
+    layers += [_giving_way(model, parts), _implied_by_sampler(parts, given), {"planning": planning}]
     usual, chosen = layered(QSettings(), layers)
     settings = usual.overridden(given)
     if settings.recurrence.period == usual.recurrence.period and settings.period > settings.sequence_length:
@@ -67,11 +75,15 @@ def _giving_way(model: Model | None, parts: dict[str, list[Any]]) -> dict[str, A
     return layer
 
 
-def _planning(preset: str, parts: dict[str, list[Any]], given: dict[str, Any]) -> dict[str, Any]:
+def _planning(preset: str, parts: dict[str, list[Any]], given: dict[str, Any], is_atari: bool) -> dict[str, Any]:
     """A target that the user chose is left as it is, unless they also ask the planner to teach."""
     method = planning_method(given, usual_planning_method(preset))
-    keeps_target = method == "graph" and type(parts["target"][0]) is not NStep
-    return {"planning": {"method": method} | ({"teach": 0.0} if keeps_target else {})}
+    layer: dict[str, Any] = {"method": method}
+    if method == "graph" and is_atari and preset != "paper" and given.get("memory_weight"):
+        layer |= ATARI_PLANNING
+    if method == "graph" and type(parts["target"][0]) is not NStep:
+        layer |= {"teach": 0.0}
+    return layer
 
 
 def _implied_by_sampler(parts: dict[str, list[Any]], given: dict[str, Any]) -> dict[str, bool]:

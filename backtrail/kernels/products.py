@@ -17,10 +17,6 @@ HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
 Span = tuple[int, ...]  # as many zeros as a vector has WIDTHs, since numba knows a tuple's length when it compiles
 
 
-def span_for(columns: int) -> Span:
-    return (0, 0) if HAS_WIDE_REGISTERS and columns % (2 * WIDTH) == 0 else (0,)
-
-
 class Vector(types.Type):
     """Floats that LLVM spreads over the CPU's vector registers, where numba by itself would not keep sums."""
 
@@ -107,8 +103,14 @@ def _multiply(
             store(out, o3, sum3)
 
 
+def through_taps(out: np.ndarray, *arguments: Any) -> None:
+    """`_through_taps`, with the widest vectors that suit `out` and this CPU."""
+    arguments += ((0, 0) if HAS_WIDE_REGISTERS and out.shape[1] % (2 * WIDTH) == 0 else (0,),)
+    _through_taps(out, *arguments)
+
+
 @jit
-def through_taps(
+def _through_taps(
     out: np.ndarray,
     out_starts: np.ndarray,
     inputs: np.ndarray,

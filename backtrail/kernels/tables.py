@@ -1,13 +1,13 @@
 """A stack of convolutions on tables of cells, forwards and backwards. `sparse_convolution` has the idea."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from backtrail.kernels import cells
 from backtrail.kernels.jit import jit
-from backtrail.kernels.products import span_for, through_taps, transpose
+from backtrail.kernels.products import through_taps, transpose
 from backtrail.kernels.taps import Layer, Taps, stack_of
 
 
@@ -78,7 +78,7 @@ class Pass:
             sums, matrix = _zeros(len(pairs.images), channels), _table(len(taps.order), channels)
             sums[:shared] = bias
             transpose(weights, taps.order, matrix, False)
-            _multiply(sums, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, False)
+            through_taps(sums, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, False)
             self.tape.append((table, sums))
             table = sums
             if taps.layer.rectified:
@@ -99,21 +99,18 @@ class Pass:
             if taps.layer.rectified:
                 cells.rectify_backward(sums, pairs.positions, shared, grad)
             matrix, filters_grad = _zeros(len(taps.order), channels), np.empty_like(filters[depth])
-            _multiply(grad, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, True)
+            through_taps(grad, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, True)
             transpose(filters_grad, taps.order, matrix, True)
             found = [filters_grad, np.add.reduce(grad[:shared]), *found]
             if depth:
                 matrix, below = matrix.reshape(-1, taps.cell_size), _zeros(*table.shape)
                 by_tap = filters[depth].reshape(channels, -1, taps.cell_size).swapaxes(0, 1)
                 matrix.reshape(by_tap.shape)[:] = by_tap
-                _multiply(below, pairs.in_starts, grad, pairs.out_starts, pairs.bounds, matrix, *taps.backward, False)
+                through_taps(
+                    below, pairs.in_starts, grad, pairs.out_starts, pairs.bounds, matrix, *taps.backward, False
+                )
                 grad = below
         return found
-
-
-def _multiply(out: np.ndarray, *arguments: Any) -> None:
-    arguments += (span_for(out.shape[1]),)
-    through_taps(out, *arguments)
 
 
 def _link(images: np.ndarray, positions: np.ndarray, count: int, taps: Taps) -> Pairs:

@@ -189,7 +189,8 @@ class GraphPlanner(Planner):
         q = np.ascontiguousarray(q, np.float32).reshape(len(slots), -1)
         illegal = columns["illegal"].take(slots, 0) if batch.masked else np.zeros(q.shape, bool)
         keys = columns["state_key"].take(slots) * valid  # no state has the key 0
-        values, knows = kernels.targets(self._own.arrays, keys, actions, q, illegal, self.settings.doubt)
+        doubt, min_tries = self.settings.doubt, self.settings.min_tries
+        values, knows = kernels.targets(self._own.arrays, keys, actions, q, illegal, doubt, min_tries)
         share = self.settings.teach * self.clock.value(self.valuation.settings.memory_weight)
         return TaughtValues(values.reshape(batch.length, -1), knows.reshape(batch.length, -1), share) if share else None
 

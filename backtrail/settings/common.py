@@ -65,7 +65,7 @@ class AgentSettings(Settings):
 
     def overridden(self, given: dict[str, Any]) -> Self:
         """A preset with the user's settings, giving way where it would clash with them."""
-        bare = self.updated({"optimization": {"final_lr_ratio": 1.0, "weight_decay": 0.0}}).updated(given)
+        bare = self.updated({"optimization": {"weight_decay": 0.0}}).updated(given)
         dropped = {"final_lr_ratio": 1.0} if callable(bare.lr) else {}  # a schedule takes the place of the decay
         dropped |= {"weight_decay": 0.0} if bare.optimization.algorithm != "adam" else {}
         return self.updated({"optimization": dropped}).updated(given)

@@ -32,7 +32,7 @@ class Recurrence(Settings):
     skip: bool = setting(True, "Add the core's input to its output.")
 
 
-GRAPH_SETTINGS = ("backups", "teach", "doubt", "min_repeats")
+GRAPH_SETTINGS = ("backups", "teach", "doubt", "min_repeats", "min_tries")
 TRAJECTORY_SETTINGS = ("interval", "trajectories", "length", "neighbours", "buffer_size", "values", "key_size")
 
 
@@ -47,6 +47,7 @@ class Planning(Settings):
     teach: float = setting(1.0, "Graph: the planner's share of the targets, times memory_weight.", low=0, high=1)
     doubt: float = setting(0.2, "Graph: lower the value of an untried action by this share of its size.", low=0, high=1)
     min_repeats: float = setting(0.5, "Graph: rest while a smaller share of steps come to known states.", low=0, high=1)
+    min_tries: int = setting(2, "Graph: teach only in states that have been left at least this often.", low=1)
     interval: int = setting(20, "An environment's own steps between plans.", low=1)
     trajectories: int = setting(10, "Remembered trajectories that each plan follows (M).", low=1)
     length: int = setting(50, "The most steps that a trajectory is followed for.", low=1)
@@ -159,6 +160,9 @@ _ATARI: Layer = dict(
     target_update_interval=400,
     optimization=dict(weight_decay=0.1, lr_decay_steps=None),
 )
+# Few Atari states repeat, so the graph is mostly single trajectories. A backup along one keeps its luck, and so gets
+# only half of the target.
+ATARI_PLANNING: Layer = dict(min_repeats=0.0, min_tries=1, teach=0.5)
 _LONG: Layer = dict(replay_capacity=1_000_000, optimization=dict(lr_decay_steps=None))
 _R2D2: Layer = dict(value_rescaling=True, priorities=dict(initial="acting"))
 _QUICK_RECURRENT: dict[Family, Layer] = {
@@ -226,15 +230,20 @@ def planning_method(given: dict[str, Any], usual: str) -> str:
 
 
 def q_preset(
-    preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool, is_recipe: bool
+    preset: str, family: Family, recurrent: bool, double: bool, is_atari: bool, has_own_layers: bool
 ) -> list[Layer]:
-    """`is_recipe` is for C51, QR-DQN, IQN and Rainbow, which lay settings of their own over these."""
+    """C51, QR-DQN, IQN and Rainbow have layers of their own, which go over these."""
     layers: list[Layer] = [dict(read_as="auto", clip_rewards=is_atari, life_loss_terminal=is_atari)]
     if preset in SCREEN_PRESETS and family != "screen":
         raise UsageError(f"preset={preset!r} is for screens, such as Atari's. Use 'quick' or 'paper'.")
     if preset != "paper":
-        layers += [_QUICK[family], *([_R2D2, _QUICK_RECURRENT[family]] if recurrent else [])]
-        layers += [_ATARI] if is_atari and preset != "light" and not (recurrent or is_recipe) else []
+        layers.append(_QUICK[family])
+        if recurrent:
+            layers += [_R2D2, _QUICK_RECURRENT[family]]
+        elif is_atari and preset != "light" and not has_own_layers:
+            layers.append(_ATARI)
         return [*layers, _LONG] if preset == "long" else layers
     layers += [_PAPER, {"model": "nature" if family == "screen" else "small"}]
-    return layers + ([_R2D2, _PAPER_RECURRENT] if recurrent else [_PAPER_DOUBLE] if double and not is_recipe else [])
+    if recurrent:
+        return [*layers, _R2D2, _PAPER_RECURRENT]
+    return [*layers, _PAPER_DOUBLE] if double and not has_own_layers else layers

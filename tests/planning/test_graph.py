@@ -1,4 +1,5 @@
 import collections
+import json
 
 import gymnasium
 import numpy as np
@@ -140,6 +141,17 @@ def test_teaching_carries_a_reward_to_the_network_without_a_target_update(more, 
     assert values[0] > values[1] + 0.25
 
 
+def test_with_min_tries_of_1_it_teaches_where_no_state_repeats(seed):
+    values = []
+    for min_tries in (1, 2):
+        settings = dict(SMALL, lr=0.01, n_step=1, target_update_interval=10**6, planning={"min_tries": min_tries})
+        agent = bt.agents.EVA(*ROOMS, gamma=1, seed=seed, **settings)
+        agent.replay.add_episodes([episode([0, 1, 2, 3, 4], [0] * 4, [0, 0, 0, 3])])
+        agent.learn(150)
+        values.append(agent.q_values([0])[0, 0])
+    assert values[0] == pytest.approx(3, abs=0.3) and values[1] < 1.5
+
+
 @pytest.mark.parametrize("weight", [1, 0.5])
 def test_the_fast_paths_are_taught_what_autograd_is(weight):
     found = []
@@ -217,6 +229,29 @@ def test_saved_rows_keeps_the_newest_steps(tmp_path):
 def test_which_planner_the_arguments_choose(arguments, expected):
     agent = bt.agents.EVA(*ROOMS, **arguments)
     assert (agent.planning.method, agent.memory_weight, agent.planning.teach) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, (0, 1, 0.5)),
+        ({"preset": "light", "planning": {"teach": 0.25}}, (0, 1, 0.25)),
+        ({"target": "Munchausen()"}, (0, 1, 0)),
+        ({"recurrent": True}, (0.5, 2, 1)),
+        ({"planning": {"method": "trajectories"}}, (0.5, 2, 1)),
+    ],
+)
+def test_on_atari_it_never_rests_and_teaches_every_step(arguments, expected):
+    planning = bt.agents.EVA(*bt.spaces_of("pong"), **arguments).planning
+    assert (planning.min_repeats, planning.min_tries, planning.teach) == expected
+
+
+def test_an_atari_agent_that_was_saved_without_min_tries_keeps_its_planner(tmp_path):
+    bt.agents.EVA(*bt.spaces_of("pong"), planning={"min_repeats": 0.5, "teach": 1}).save(tmp_path / "old")
+    described = json.loads((tmp_path / "old/agent.json").read_text())
+    del described["settings"]["planning"]["min_tries"]
+    (tmp_path / "old/agent.json").write_text(json.dumps(described))
+    assert bt.load(tmp_path / "old").planning == bt.Planning(method="graph")
 
 
 @pytest.mark.parametrize("steps", [30, 2 * RECENT + 7])
