@@ -58,7 +58,7 @@ def publish(study):
             mark_published(axes)
     figure.savefig(HERE / f"{study}.png")
     more = atari100k.tables(groups) if study == "atari100k" else []
-    write(study, tables if study == "planning" else [*more, tables[0]])
+    write(study, tables if study.startswith("planning") else [*more, tables[0]])
 
 
 def mark_published(axes):
