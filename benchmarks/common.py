@@ -54,10 +54,7 @@ def atari_agent(cls, capacity, preset="light", **settings):
 
 
 def fill_by_repeating(agent):
-    """Fill replay with copies of what the agent has played so far. No game may have ended yet.
-
-    A planner's graph stays as small as it was.
-    """
+    """Fill replay with copies of what the agent has played so far. No game may have ended yet."""
     store = agent.replay.store
     played, (frames,) = store.extent, store.obs
     assert not store.wrapped and (store.newest // store.lanes == played // store.lanes - 1).all()
@@ -87,3 +84,7 @@ def fill_by_repeating(agent):
     store.episode_start += shift
     store.steps += shift
     agent.replay.index.refresh()
+    if "state_key" in store.columns:  # the graph is largest if no two steps have the same screens
+        slots = np.argsort(store.ids_of(np.arange(store.size)))[store.lanes :]
+        keys, planner = np.random.default_rng(0).integers(2**63, size=len(slots)), agent._planner
+        planner._visit(slots, keys, np.zeros((len(slots), planner.n_actions), np.float32))
