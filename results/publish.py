@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 
 import atari100k
+import dopamine
 import numpy as np
 
 import backtrail as bt
@@ -57,7 +58,7 @@ def publish(study):
         for axes in figure.axes:
             mark_published(axes)
     figure.savefig(HERE / f"{study}.png")
-    more = atari100k.tables(groups) if study == "atari100k" else []
+    more = atari100k.tables(groups) if study == "atari100k" else [dopamine.table(groups)] if study == "sticky" else []
     write(study, tables if study.startswith("planning") else [*more, tables[0]])
 
 
