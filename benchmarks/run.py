@@ -16,6 +16,7 @@ import replay_cost
 import small_jobs
 import step_breakdown
 import team_size
+import whole_run
 
 USUAL = {
     "release": release.defaults,
@@ -29,7 +30,7 @@ USUAL = {
     "teams": team_size.main,
     "small": small_jobs.main,
 }
-ON_REQUEST = {"checkpoints": checkpoint_cost.main, "ranks": ranks.main}
+ON_REQUEST = {"checkpoints": checkpoint_cost.main, "ranks": ranks.main, "whole": whole_run.main}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
