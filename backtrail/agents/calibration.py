@@ -27,6 +27,6 @@ def calibrate(
         for leaf, pixels in (torso.uncalibrated() if isinstance(torso, BuiltinTorso) else {}).items():
             spread = rows[np.linspace(0, len(rows) - 1, min(SAMPLE, len(rows))).astype(int)]
             pixels.calibrate(upload(read(spread)[leaf], device).float())
-            group.average([pixels.background])
+            group.average([pixels.background, pixels.calibrated])
             changed = True
     return changed

@@ -13,6 +13,7 @@ from backtrail.kernels.sparse_convolution import convolve
 
 SMALL_FRAME = 42
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
+RARE = 0.05  # a share of the frames
 _CONVOLUTIONS = {  # (channels, kernel, stride)
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(32, 6, 4), (32, 4, 2)],
@@ -26,10 +27,13 @@ class Pixels(nn.Module):
 
     With `centred`, each pixel's typical value is subtracted, so that what moves stands out from the background.
     That value is measured once, when learning starts, and is saved and exported with the weights.
+
+    A blank frame differs from a lit background in every pixel, and would drown the few that matter. So where frames
+    flicker, a blank one is read as the bare background.
     """
 
     background: Tensor
-    calibrated: Tensor
+    calibrated: Tensor  # 0 until it is, and then 1, or 2 if frames flicker
 
     def __init__(self, leaf: Leaf, centred: bool) -> None:
         super().__init__()
@@ -40,15 +44,29 @@ class Pixels(nn.Module):
             self.register_buffer("calibrated", torch.zeros(()))
 
     def calibrate(self, frames: Tensor) -> None:
-        self.background.copy_(frames.median(0, keepdim=True).values)
-        self.calibrated.fill_(1)
+        blank = _is_blank(frames)
+        lit = frames.masked_fill(blank, torch.nan).nanmedian(0, keepdim=True).values.nan_to_num()
+        # If the bare background is often seen for real, as on a plane that is a flag, a blank must stay apart from it.
+        is_bare = _is_blank(frames - lit).sum(0) > RARE * (~blank).sum(0)
+        flickers = bool((blank.sum(0) > RARE * len(frames)).all() and not is_bare.any())
+        self.background.copy_(lit if flickers else frames.median(0, keepdim=True).values)
+        self.calibrated.fill_(1 + flickers)
+
+    def without_blanks(self, frames: Tensor) -> Tensor:
+        if not self.centred or (frames.is_cpu and not is_traced() and self.calibrated.item() <= 1):
+            return frames
+        return torch.where(_is_blank(frames) & (self.calibrated > 1), self.background.to(frames.dtype), frames)
 
     def forward(self, frames: Tensor) -> Tensor:
         # Interleaving the channels by stacking them takes under half the time of a strided copy.
-        x = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2)
+        x = torch.stack(self.without_blanks(frames).unbind(1), -1).permute(0, 3, 1, 2)
         in_bf16 = x.dtype == torch.uint8 and x.is_cpu and torch.is_autocast_enabled("cpu")
         x = x.bfloat16() if in_bf16 else x.float()  # bf16 holds bytes and their differences exactly
         return (x.sub_(self.background.to(x.dtype)) if self.centred else x).mul_(self.gain)
+
+
+def _is_blank(frames: Tensor) -> Tensor:
+    return ~(frames != 0).flatten(2).any(2)[..., None, None]
 
 
 class SkipsBackground:
@@ -65,7 +83,7 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
             return super().forward(x)
         pixels, *layers = self
         if type(pixels) is Pixels and not is_watched([pixels]):
-            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain)
+            done = convolve(layers, pixels.without_blanks(x), pixels.background if pixels.centred else None, pixels.gain)
             x, count = done or (pixels(x), 0)
         else:
             x = pixels(x)
@@ -94,11 +112,12 @@ class MaximaAndMoments(nn.Module):
         super().__init__()
         along = torch.linspace(-1, 1, side)
         weights = functional.pad(torch.cartesian_prod(along, along), (1, 0), value=1.0) / side
-        self.register_buffer("weights", weights, persistent=False)
+        self.side = side
+        self.register_buffer("weights", weights.T.contiguous(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        cells = x.permute(0, 2, 3, 1).flatten(1, 2)
-        return torch.cat([cells.amax(1), (cells.transpose(1, 2) @ self.weights).flatten(1)], 1)
+        moments = self.weights @ x.permute(0, 2, 3, 1).flatten(1, 2)
+        return torch.cat([functional.max_pool2d(x, self.side).flatten(1), moments.transpose(1, 2).flatten(1)], 1)
 
 
 class Residual(nn.Module):

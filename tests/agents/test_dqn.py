@@ -204,6 +204,35 @@ def test_the_background_is_measured_once_and_saved_with_the_weights(tmp_path):
         assert network.torso.encoders[0][0].background.unique().tolist() == [80]
 
 
+def screens(count, ball):
+    frames = torch.full((count, 2, 42, 42), 90, dtype=torch.uint8)
+    frames[range(count), :, torch.arange(count) % 42, torch.arange(count) // 42] = ball
+    return frames
+
+
+@pytest.mark.parametrize("blanks", [20, 50, 80])
+def test_a_blank_frame_is_read_as_the_background_where_frames_flicker(blanks, tmp_path):
+    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1)
+    frames = screens(100, ball=255)
+    frames[:blanks, 0] = frames[-blanks:, 1] = 0
+    agent.model.torso.encoders[0][0].calibrate(frames.float())
+    agent.save(tmp_path)
+    encoder = bt.load(tmp_path).model.torso.encoders[0]
+    seen = encoder[0](frames)
+    assert seen.count_nonzero() == 2 * (100 - blanks) and seen.max() == pytest.approx(16 * (255 - 90) / 255)
+    assert encoder.skips_background
+    torch.testing.assert_close(encoder(frames), torch.nn.Sequential(*encoder)(frames), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("ball", "blanks"), [(90, 40), (255, 2)], ids=["a flag", "rare blanks"])
+def test_a_blank_frame_is_otherwise_kept(ball, blanks):
+    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1)
+    frames, pixels = screens(100, ball), agent.model.torso.encoders[0][0]
+    frames[:blanks] = 0
+    pixels.calibrate(frames.float())
+    assert pixels(frames)[0].unique().tolist() == [pytest.approx(-16 * 90 / 255)]
+
+
 def test_the_paper_preset_has_the_published_settings():
     atari = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)
     dqn, r2d2 = bt.agents.DQN(*atari, preset="paper"), bt.agents.RecurrentDQN(*atari, preset="paper")
