@@ -35,6 +35,10 @@ class Distribution(NamedTuple):
         """From [..., A, N], that of each `action` [...]."""
         return Distribution(select(self.atoms, action), None if self.probs is None else select(self.probs, action))
 
+    def shifted(self, by: Tensor) -> "Distribution":
+        """Every return plus `by` [...]."""
+        return self._replace(atoms=self.atoms + by[..., None])
+
     def under(self, policy: Tensor) -> "Distribution":
         """From [..., A, N], the average by a `policy` [..., A], atom by atom."""
         probs = None if self.probs is None else (self.probs * policy[..., None]).sum(-2)

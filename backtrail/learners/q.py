@@ -12,7 +12,7 @@ from backtrail.learners.base import Auxiliary, Learner, UpdateResult
 from backtrail.learners.compilation import compiled
 from backtrail.learners.dense_q import DenseUpdate
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.learners.head import Distribution, Valuation
+from backtrail.learners.head import ActionValues, Distribution, Valuation
 from backtrail.learners.target import Backup, Teacher
 from backtrail.learners.values import Networks, TransitionValues, Values, WindowValues
 from backtrail.nn.network import Network
@@ -74,13 +74,14 @@ class QLearner(Learner):
             target = backup.distribution() if isinstance(backup, Backup) else None
             if target is None or target.atoms.shape[:-1] != (batch.length, len(batch.starts)):
                 raise UsageError("A target must return a bt.parts.Backup of [T, B]: batch.length steps of each window.")
+            if self.settings.advantage_learning:
+                online = values.online
+                q = ActionValues(online.valuation, online.output.detach()).q
+                gap = action_gap(q, select(q, values.actions_taken()), online.legal)
+                target = target.shifted(-self.settings.advantage_learning * gap)
             if self.settings.value_rescaling:
                 target = Distribution(target.mean()[..., None]) if self.head.is_scalar else target
                 target = target._replace(atoms=rescale(target.atoms))
-            if self.settings.advantage_learning:
-                q = self.head.distribution(values.online.output).mean()
-                gap = action_gap(q, select(q, values.actions_taken()), values.online.legal)
-                target = target._replace(atoms=target.atoms - self.settings.advantage_learning * gap[..., None])
         return target
 
     def _result(

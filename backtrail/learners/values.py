@@ -13,7 +13,7 @@ from backtrail.learners.head import ActionValues, Distribution, Valuation
 from backtrail.learners.unroll import burn_in, cut, inputs_at
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.network import Network, Obs, Output
-from backtrail.ops.td import unrescale
+from backtrail.ops.td import action_gap, unrescale
 from backtrail.replay.batch import Batch, Rows
 
 
@@ -47,9 +47,14 @@ class Values:
 
     def bootstrap(self, rows: Rows) -> Distribution:
         """The target network's returns at `rows` for the best legal action, which `double` lets the online one pick."""
-        values = self.target_at(rows)
-        selector = self.online_at(rows) if self.networks.valuation.settings.double else values
-        return values.distribution.of(selector.greedy)
+        values, settings = self.target_at(rows), self.networks.valuation.settings
+        action = (self.online_at(rows) if settings.double else values).greedy
+        found = values.distribution.of(action)
+        if settings.double and settings.advantage_learning:
+            # What was taken off an action that is not the target network's best is no loss of return. Left out, it
+            # would be charged again at every step at which the networks disagree, and all values would sink.
+            found = found.shifted(settings.advantage_learning * action_gap(values.q, found.mean(), values.legal))
+        return found
 
     def actions_taken(self) -> Tensor:
         """[T, B]"""

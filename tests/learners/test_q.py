@@ -155,6 +155,21 @@ def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_it
     assert agent.q_values([0])[0, :2] == pytest.approx([0.3, 0.3 - 0.2 / (1 - 0.5)], abs=0.02)
 
 
+@pytest.mark.parametrize("rescaled", [False, True])
+@pytest.mark.parametrize(("double", "next_value"), [(False, 1.0), (True, 0.8)])
+def test_advantage_learning_bootstraps_from_true_values_in_reward_units(double, next_value, rescaled):
+    """The target network has learned 1 and 0.6 for actions that are worth 1 and 0.8. The online one prefers the last."""
+    settings = dict(double=double, value_rescaling=rescaled, advantage_learning=0.5, n_step=1, gamma=0.9)
+    agent, h = collected(model=nn.Linear(4, 2), **settings), rescale if rescaled else torch.clone
+    for model, values in ((agent.model, [0.0, 0.5]), (agent.target_model, [1.0, 0.6])):
+        model.load_state_dict({"weight": torch.zeros(2, 4), "bias": h(torch.tensor(values))})
+    store = agent.replay.store
+    starts = np.flatnonzero(store.has_action & ~store.terminal)[:32]
+    backup = 1 + 0.9 * next_value
+    errors = h(torch.tensor([0.0, 0.5])) - h(torch.tensor([backup - 0.5 * 0.5, backup]))
+    assert update_on(agent, starts).td_error.ravel() == pytest.approx(errors.numpy()[store.action[starts]], abs=1e-4)
+
+
 def test_priority_can_come_from_absolute_rewards():
     agent = collected(
         lambda: Counter(3, -2.0),
