@@ -1,9 +1,8 @@
-"""Bring a finished study into this folder: its scores, its figure and its tables.
+"""Bring finished studies into this folder: their scores, their figures and their tables.
 
-backtrail study results/NAME.toml
-python results/publish.py NAME
+python results/publish.py --train NAME ...
 
-`policies` plays the agents of `planning`.
+`atari` stands for all the studies of the Atari recipe. `policies` plays the agents of `planning`.
 """
 
 import argparse
@@ -11,12 +10,13 @@ import json
 import shutil
 from pathlib import Path
 
+import ablation
 import atari100k
 import dopamine
 import numpy as np
 
 import backtrail as bt
-from backtrail.report.groups import grouped
+from backtrail.report.groups import grouped, settings_of
 from backtrail.report.runs import read_runs
 from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import summaries
@@ -31,13 +31,14 @@ PUBLISHED = {
 }
 MILESTONES = {"Pong": (-10, 0, 10), "Breakout": (4, 6)}
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
+ATARI = ("atari100k", "ablation", "sticky", "pong", "flicker")  # the ablation reads the first one's scores
 LARGEST_LOG = 60_000  # bytes; longer logs are left out of this folder
 
 
 def publish(study):
     folders = sorted({path.parent.parent for path in RUNS.glob(f"{study}/*/seed-*/config.json")})
     if not folders:
-        raise SystemExit(f"There are no runs in {RUNS / study}. First run: backtrail study results/{study}.toml")
+        raise SystemExit(f"There are no runs in {RUNS / study}. Add --train to make them.")
     shutil.rmtree(HERE / study, ignore_errors=True)
     for name in ("config.json", "scores.txt", "episodes.csv", "statistics.csv"):
         for log in (log for folder in folders for log in folder.glob(f"*/{name}") if log.stat().st_size < LARGEST_LOG):
@@ -51,15 +52,30 @@ def publish(study):
     drawn = [folder for folder in folders if not any(game in folder.name.lower() for game in NOT_DRAWN)]
     figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
     if study == "pong":
-        ship(folders[0] / "seed-0", HERE / "pong-agent")
+        ship(min(folders[0].glob("seed-*")), HERE / "pong-agent")
     if study == "planning":
         tables.append(milestones(groups))
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
         for axes in figure.axes:
             mark_published(axes)
     figure.savefig(HERE / f"{study}.png")
-    more = atari100k.tables(groups) if study == "atari100k" else [dopamine.table(groups)] if study == "sticky" else []
-    write(study, tables if study.startswith("planning") else [*more, tables[0]])
+    write(study, tables if study.startswith("planning") else [*own_tables(study, groups), tables[0]])
+
+
+def own_tables(study, groups):
+    if study == "atari100k":
+        return atari100k.tables(groups)
+    table = {"ablation": ablation.table, "sticky": dopamine.table, "long": dopamine.table, "pong": each_seed}.get(study)
+    return [table(groups)] if table else []
+
+
+def each_seed(groups):
+    runs = [run for panel in groups.values() for runs in panel.values() for run in runs]
+    rows = [
+        [str(settings_of(run)["seed"]), *(f"{run.last[name]:.1f}" for name in ("mean", "stochastic_mean"))]
+        for run in runs
+    ]
+    return Summary("Seed by seed", "Means of 10 games.", ["Seed", "Greedy", "Stochastic"], rows)
 
 
 def mark_published(axes):
@@ -124,6 +140,12 @@ def write(study, tables):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=[*sorted(path.stem for path in HERE.glob("*.toml")), "policies"])
-    study = parser.parse_args().study
-    policies() if study == "policies" else publish(study)
+    studies = sorted(path.stem for path in HERE.glob("*.toml"))
+    parser.add_argument("names", nargs="+", metavar="NAME", choices=[*studies, "atari", "policies"])
+    parser.add_argument("--train", action="store_true", help="first train whatever runs/NAME still lacks")
+    arguments = parser.parse_args()
+    for study in (study for name in arguments.names for study in (ATARI if name == "atari" else [name])):
+        source = "planning" if study == "policies" else study
+        if arguments.train and bt.run_study(HERE / f"{source}.toml", RUNS / source).failed:
+            raise SystemExit(f"Some runs failed, so nothing of {study} was rewritten. See {RUNS / source}/report.html.")
+        policies() if study == "policies" else publish(study)

@@ -83,7 +83,9 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
             return super().forward(x)
         pixels, *layers = self
         if type(pixels) is Pixels and not is_watched([pixels]):
-            done = convolve(layers, pixels.without_blanks(x), pixels.background if pixels.centred else None, pixels.gain)
+            done = convolve(
+                layers, pixels.without_blanks(x), pixels.background if pixels.centred else None, pixels.gain
+            )
             x, count = done or (pixels(x), 0)
         else:
             x = pixels(x)

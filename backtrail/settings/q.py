@@ -158,6 +158,7 @@ _ATARI: Layer = dict(
     advantage_learning=0.9,
     update_interval=8,
     target_update_interval=400,
+    replay_capacity=500_000,
     optimization=dict(weight_decay=0.1, lr_decay_steps=None),
 )
 # Few Atari states repeat, so the graph is mostly single trajectories. A backup along one keeps its luck, and so gets

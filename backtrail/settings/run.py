@@ -61,5 +61,6 @@ def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:
     if preset == "paper" and family == "screen":
         return dict(steps=50_000_000, n_envs=8, eval_interval=250_000)
     if family == "screen":
-        return dict(steps=1_000_000 if preset == "long" else 300_000, n_envs=16, eval_interval=500_000)
+        steps = {"light": 300_000, "long": 1_000_000}.get(preset, 500_000)
+        return dict(steps=steps, n_envs=16, eval_interval=500_000)
     return dict(steps=1_000_000, n_envs=16, eval_interval=100_000) if family == "grid" else {}
