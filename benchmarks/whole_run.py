@@ -1,4 +1,4 @@
-"""The time of a whole Atari-100k run, with start-up and evaluation, as the steps that PFRL's DQN makes meanwhile."""
+"""The times of whole Atari runs, with start-up and evaluation, as the steps that PFRL's DQN makes meanwhile."""
 
 import subprocess
 import sys
@@ -9,7 +9,10 @@ from statistics import median
 from common import verdict
 from turns import Run, take_turns
 
-GAME, STEPS, TARGET = "BoxingNoFrameskip-v4", 100_000, 60_000
+RUNS = [  # the arguments, the steps, and the target
+    ("dqn PongNoFrameskip-v4 --preset light", 300_000, 20_000),
+    ("dqn BoxingNoFrameskip-v4", 100_000, 60_000),
+]
 
 
 def pfrl_rates(turns):
@@ -17,18 +20,33 @@ def pfrl_rates(turns):
 
 
 def main(short):
-    steps, turns = (STEPS // 10, 2) if short else (STEPS, 5)
+    for arguments, steps, target in RUNS:
+        measure(arguments, steps, target, short)
+
+
+def measure(arguments, steps, target, short):
+    steps, turns = (steps // 10, 2) if short else (steps, 5)
     before = pfrl_rates(turns)
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        train = [sys.executable, "-m", "backtrail", "train", "dqn", GAME, "--steps", str(steps), "--device", "cpu"]
+        train = [
+            sys.executable,
+            "-m",
+            "backtrail",
+            "train",
+            *arguments.split(),
+            "--steps",
+            str(steps),
+            "--device",
+            "cpu",
+        ]
         subprocess.run([*train, "--no-progress"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - began
     rates = before + pfrl_rates(turns)
     cost = seconds * median(rates)
     print(
-        f"  {steps:,} steps of {GAME}: {seconds:.0f} s; PFRL {median(rates):.0f} steps/s "
+        f"  {steps:,} steps of {arguments}: {seconds:.0f} s; PFRL {median(rates):.0f} steps/s "
         f"({min(rates):.0f} to {max(rates):.0f}); {cost:,.0f} of its steps",
-        "" if short else f"; target {TARGET:,} {verdict(cost <= TARGET)}",
+        "" if short else f"; target {target:,} {verdict(cost <= target)}",
         sep="",
     )

@@ -19,7 +19,7 @@ import backtrail as bt
 from backtrail.report.groups import grouped, settings_of
 from backtrail.report.runs import read_runs
 from backtrail.report.statistics import moving_mean
-from backtrail.report.summary import summaries
+from backtrail.report.summary import final_score, summaries
 from backtrail.report.tables import Summary, as_markdown
 
 HERE, RUNS = Path(__file__).parent, Path("runs")
@@ -52,7 +52,8 @@ def publish(study):
     drawn = [folder for folder in folders if not any(game in folder.name.lower() for game in NOT_DRAWN)]
     figure, tables = bt.plot(drawn, window=200 if study == "teams" else 20), summaries(groups)
     if study == "pong":
-        ship(min(folders[0].glob("seed-*")), HERE / "pong-agent")
+        ranked = sorted(folders[0].glob("seed-*"), key=lambda run: final_score(read_runs(run)[0]))
+        ship(ranked[len(ranked) // 2], HERE / "pong-agent")
     if study == "planning":
         tables.append(milestones(groups))
         bt.plot(folders, HERE / "planning-by-time.png", x="time")
