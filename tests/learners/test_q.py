@@ -158,7 +158,7 @@ def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_it
 @pytest.mark.parametrize("rescaled", [False, True])
 @pytest.mark.parametrize(("double", "next_value"), [(False, 1.0), (True, 0.8)])
 def test_advantage_learning_bootstraps_from_true_values_in_reward_units(double, next_value, rescaled):
-    """The target network has learned 1 and 0.6 for actions that are worth 1 and 0.8. The online one prefers the last."""
+    """The target network has learned 1 and 0.6 for actions worth 1 and 0.8. The online one prefers the last."""
     settings = dict(double=double, value_rescaling=rescaled, advantage_learning=0.5, n_step=1, gamma=0.9)
     agent, h = collected(model=nn.Linear(4, 2), **settings), rescale if rescaled else torch.clone
     for model, values in ((agent.model, [0.0, 0.5]), (agent.target_model, [1.0, 0.6])):
