@@ -26,21 +26,11 @@ def main(short):
 
 def measure(arguments, steps, target, short):
     steps, turns = (steps // 10, 2) if short else (steps, 5)
+    train = [sys.executable, *f"-m backtrail train {arguments} --steps {steps} --device cpu --no-progress".split()]
     before = pfrl_rates(turns)
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        train = [
-            sys.executable,
-            "-m",
-            "backtrail",
-            "train",
-            *arguments.split(),
-            "--steps",
-            str(steps),
-            "--device",
-            "cpu",
-        ]
-        subprocess.run([*train, "--no-progress"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(train, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - began
     rates = before + pfrl_rates(turns)
     cost = seconds * median(rates)

@@ -66,7 +66,7 @@ def publish(study):
 def own_tables(study, groups):
     if study == "atari100k":
         return atari100k.tables(groups)
-    table = {"ablation": ablation.table, "sticky": dopamine.table, "long": dopamine.table, "pong": each_seed}.get(study)
+    table = {"ablation": ablation.table, "sticky": dopamine.table, "pong": each_seed}.get(study)
     return [table(groups)] if table else []
 
 

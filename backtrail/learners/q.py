@@ -75,7 +75,7 @@ class QLearner(Learner):
             if target is None or target.atoms.shape[:-1] != (batch.length, len(batch.starts)):
                 raise UsageError("A target must return a bt.parts.Backup of [T, B]: batch.length steps of each window.")
             if self.settings.advantage_learning:
-                online = values.online
+                online = values.online  # not its own `q`, which would be cached without gradients for other losses
                 q = ActionValues(online.valuation, online.output.detach()).q
                 gap = action_gap(q, select(q, values.actions_taken()), online.legal)
                 target = target.shifted(-self.settings.advantage_learning * gap)
