@@ -36,6 +36,18 @@ def test_a_recurrent_export_follows_the_agent_through_an_episode(core, space, tm
             agent.batch_observe(obs, reward, [False], [False])
 
 
+def test_an_export_reads_a_blank_frame_as_the_agent_does(tmp_path):
+    agent = bt.agents.DQN(
+        spaces.Box(0, 255, (1, 42, 42), np.uint8), spaces.Discrete(3), frame_stack=1, precision="fp32"
+    )
+    frames = np.random.default_rng(0).integers(200, 256, (8, 1, 42, 42), np.uint8)
+    frames[::2] = 0
+    pixels = agent.model.torso.encoders[0][0]
+    pixels.calibrate(torch.from_numpy(frames).float())
+    assert not pixels(torch.from_numpy(frames))[::2].any()
+    assert exported(agent, tmp_path)(obs=frames)[0] == pytest.approx(agent.q_values(frames), abs=1e-3)
+
+
 def test_the_users_own_network_exports(tmp_path):
     agent, obs = bt.agents.DQN(*bt.spaces_of("CartPole-v1"), model=two_layers()), np.ones((5, 4), np.float32)
     assert exported(agent, tmp_path)(obs=obs)[0] == pytest.approx(agent.q_values(obs), abs=1e-5)
