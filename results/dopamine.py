@@ -1,4 +1,4 @@
-"""The table of the default run with sticky actions, beside Dopamine's agents. `publish.py` writes it."""
+"""The table of runs with sticky actions, beside Dopamine's agents. `publish.py` writes it."""
 
 import numpy as np
 

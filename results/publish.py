@@ -31,7 +31,7 @@ PUBLISHED = {
 }
 MILESTONES = {"Pong": (-10, 0, 10), "Breakout": (4, 6)}
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
-ATARI = ("atari100k", "ablation", "sticky", "pong", "flicker")  # the ablation reads the first one's scores
+ATARI = ("atari100k", "ablation", "sticky", "long", "pong", "flicker")  # the ablation reads the first's scores
 LARGEST_LOG = 60_000  # bytes; longer logs are left out of this folder
 
 
@@ -66,7 +66,7 @@ def publish(study):
 def own_tables(study, groups):
     if study == "atari100k":
         return atari100k.tables(groups)
-    table = {"ablation": ablation.table, "sticky": dopamine.table, "pong": each_seed}.get(study)
+    table = {"ablation": ablation.table, "sticky": dopamine.table, "long": dopamine.table, "pong": each_seed}.get(study)
     return [table(groups)] if table else []
 
 
