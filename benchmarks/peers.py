@@ -7,7 +7,7 @@ from turns import Run, ratios, spread, take_turns
 
 # For each workload: its peers, the steps in a turn, and the target ratio to the faster peer.
 WORK = {
-    "nature": (("pfrl", "sb3"), 96, 4 if BF16 else 2),
+    "nature": (("pfrl", "sb3"), 96, 4 if BF16 else 2.5),
     "recurrent": (("pfrl",), 16, 4 if BF16 else 2),
     "cartpole": (("pfrl", "sb3"), 800, 3),
     "rainbow": (("pfrl",), 48, 1),

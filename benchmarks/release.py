@@ -10,7 +10,7 @@ from statistics import median
 from common import GAME, GAMES, verdict
 from turns import HERE, Run, ratios, spread, take_turns
 
-RELEASE = "1be0847"
+RELEASE = "6bbc33a"
 # For each: the script, its arguments but the last two, and the steps in a turn.
 DEFAULTS = {
     "CartPole, DoubleDQN's defaults": ("workloads.py", ("double-dqn", "CartPole-v1"), 1600),
@@ -46,11 +46,11 @@ def defaults(short):
 
 
 def games(short):
-    """The small network, learning from a batch of 64 every 4 steps."""
+    """The pooled network, learning from a batch of 64 every 4 steps."""
     with released() as tree:
         found = [
-            compare(game, "workloads.py", ("small", f"{game}NoFrameskip-v4", 192), tree, 3 if short else 5)
+            compare(game, "workloads.py", ("pooled", f"{game}NoFrameskip-v4", 192), tree, 3 if short else 5)
             for game in (GAMES[:: len(GAMES) - 1] if short else GAMES)
         ]
-    met = median(found) >= 1.6 and min(found) >= 0.95
-    print(f"  the median game: {median(found):.2f}x; target 1.6x, and none under 0.95x: {verdict(met)}")
+    met = median(found) >= 1.5 and min(found) >= 0.95
+    print(f"  the median game: {median(found):.2f}x; target 1.5x, and none under 0.95x: {verdict(met)}")

@@ -8,6 +8,7 @@ import argparse
 import checkpoint_cost
 import common
 import cores
+import first_run
 import peers
 import planning_cost
 import ppo
@@ -28,6 +29,7 @@ USUAL = {
     "sac": sac.main,
     "ppo": ppo.main,
     "cores": cores.main,
+    "first": first_run.main,
     "breakdown": step_breakdown.main,
     "planning": planning_cost.main,
     "replay": replay_cost.main,

@@ -6,11 +6,11 @@ from turns import Clock
 
 import backtrail as bt
 
-LIGHT = {"preset": "light"} if hasattr(bt.agents.DQN, "presets") else {}  # in 0.1.0 it was the default
+LIGHT = {"preset": "light"}
 # That preset with four times the updates. It is spelled out, since presets may change.
 LEARNING_BOUND = LIGHT | dict(
     explorer=bt.explorers.LinearDecayEpsilonGreedy(1.0, 0.01, 20_000),
-    model="small",
+    model="pooled",
     lr=1.5e-3,
     dueling=True,
     prioritized=True,
@@ -19,13 +19,13 @@ LEARNING_BOUND = LIGHT | dict(
     minibatch_size=64,
     update_interval=4,
     target_update_interval=1600,
-    replay_start_size=4000,
+    replay_start_size=2000,
 )
 NATURE = dict(model="nature", lr=1e-4, dueling=False, prioritized=False, n_step=1, minibatch_size=32)
 # For each: the agent, its settings, and the step from which it is timed.
 WORK = {
-    "small": ("DQN", LEARNING_BOUND, 4160),
-    "nature": ("DQN", LEARNING_BOUND | NATURE | dict(replay_start_size=2000), 2080),
+    "pooled": ("DQN", LEARNING_BOUND, 2160),
+    "nature": ("DQN", LEARNING_BOUND | NATURE, 2080),
     "eva": ("EVA", LIGHT, 3200),
     "dqn": ("DQN", {}, 3200),
     "double-dqn": ("DoubleDQN", {}, 3200),

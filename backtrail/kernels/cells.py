@@ -7,8 +7,11 @@ image differs from it. `images` and `positions` say whose each row is, and the b
 import numpy as np
 
 from backtrail.kernels.jit import jit
+from backtrail.kernels.taps import WIDTH
+from backtrail.kernels.vectors import add_multiple, gated, load, store
 
 GROUP = 8  # images whose rows are multiplied together, few enough for them to stay in the cache
+ONE = (0,)  # the span of a vector of WIDTH floats
 
 
 @jit
@@ -110,23 +113,21 @@ def link(
     images: np.ndarray,
     positions: np.ndarray,
     links: np.ndarray,
-    in_size: int,
-    out_size: int,
     rows: np.ndarray,
     owners: np.ndarray,
-    starts: np.ndarray,
+    linked: np.ndarray,
     bounds: np.ndarray,
 ) -> int:
     """Give a row to each output cell that an input row reaches, and return their count.
 
     `rows` [images, positions], zeros at first, gets the row of each such cell, and `owners` each row's image and
-    position. `starts` gets where the input and the output of each linked pair begin in their flat tables. The pairs
+    position. `linked` gets the input row and the output row of each pair that a tap links. The pairs
     of a group of images and a tap lie from `bounds[group, tap]` to `bounds[group + 1, tap]`.
     """
     for position in range(rows.shape[1]):
         rows[0, position], owners[0, position], owners[1, position] = position, 0, position
     for tap in range(bounds.shape[1]):
-        bounds[0, tap] = tap * (starts.shape[1] // bounds.shape[1])
+        bounds[0, tap] = tap * (linked.shape[1] // bounds.shape[1])
     row, count = np.uint64(0), np.uint64(rows.shape[1])
     for group in range(1, len(bounds)):
         ends = bounds[group]
@@ -143,9 +144,9 @@ def link(
                 rows[image, reached] = target = known + new * count
                 owners[0, count], owners[1, count] = image, reached
                 count += new
-                end = np.uint64(ends[along])
-                starts[0, end], starts[1, end] = np.int64(row) * in_size, np.int64(target) * out_size
-                ends[along] += 1
+                end = ends[along]
+                linked[0, end], linked[1, end] = row, target
+                ends[along] = end + np.uint64(1)
             row += np.uint64(1)
     return int(count)
 
@@ -153,51 +154,55 @@ def link(
 @jit
 def rectify(sums: np.ndarray, positions: np.ndarray, shared: int, table: np.ndarray) -> None:
     """The table after a ReLU. `sums`, the table before it, gets whole values in place of differences."""
-    zero = np.float32(0)
-    for row in range(shared):
-        for j in range(sums.shape[1]):
-            table[row, j] = zero if sums[row, j] < 0 else sums[row, j]
-    for row in range(shared, len(sums)):  # in two plain loops, which LLVM turns into vector operations
-        own, usual, out, usual_out = sums[row], sums[positions[row]], table[row], table[positions[row]]
-        for j in range(len(own)):
-            own[j] += usual[j]
-        for j in range(len(own)):
-            out[j] = (zero if own[j] < 0 else own[j]) - usual_out[j]
+    width = sums.shape[1]
+    for own in range(0, shared * width, WIDTH):
+        whole = load(sums, own, ONE)
+        store(table, own, gated(whole, whole))
+    for row in range(shared, len(sums)):
+        for j in range(0, width, WIDTH):
+            own, usual = row * width + j, positions[row] * width + j
+            whole = add_multiple(load(sums, own, ONE), 1, load(sums, usual, ONE))
+            store(sums, own, whole)
+            store(table, own, add_multiple(gated(whole, whole), -1, load(table, usual, ONE)))
 
 
 @jit
 def rectify_backward(sums: np.ndarray, positions: np.ndarray, shared: int, grad: np.ndarray) -> None:
     """Turn the gradient of `rectify`'s result into that of its input, in place."""
-    for row in range(shared):
-        for j in range(sums.shape[1]):
-            grad[row, j] *= np.float32(sums[row, j] > 0)
+    width = sums.shape[1]
+    for own in range(0, shared * width, WIDTH):
+        store(grad, own, gated(load(grad, own, ONE), load(sums, own, ONE)))
     for row in range(shared, len(sums)):
-        n, position = np.uint64(row), positions[row]
-        for j in range(sums.shape[1]):
-            given = grad[n, j]
-            passed = given if sums[n, j] > 0 else np.float32(0)
-            grad[n, j] = passed
-            grad[position, j] += passed - (given if sums[position, j] > 0 else np.float32(0))
+        for j in range(0, width, WIDTH):
+            own, usual = row * width + j, positions[row] * width + j
+            given = load(grad, own, ONE)
+            passed = gated(given, load(sums, own, ONE))
+            store(grad, own, passed)
+            excess = add_multiple(passed, -1, gated(given, load(sums, usual, ONE)))
+            store(grad, usual, add_multiple(load(grad, usual, ONE), 1, excess))
 
 
 @jit
 def spread(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     """Fill `out` [B, positions, C] with every cell's whole value."""
-    for image in range(len(out)):
-        for position in range(out.shape[1]):
-            row = rows[image + 1, position]
-            for j in range(out.shape[2]):
-                out[image, position, j] = table[position, j] + (table[row, j] if row else np.float32(0))
+    images, shared, width = out.shape
+    for cell in range(images * shared):
+        position = cell % shared
+        row = rows[cell // shared + 1, position]
+        for j in range(0, width, WIDTH):
+            usual, own = load(table, position * width + j, ONE), load(table, row * width + j, ONE)
+            store(out, cell * width + j, add_multiple(usual, row > 0, own))
 
 
 @jit
 def spread_backward(grad: np.ndarray, rows: np.ndarray, table: np.ndarray) -> None:
-    """Add the gradient of `spread`'s result to `table`."""
-    for image in range(len(grad)):
-        for position in range(grad.shape[1]):
-            for j in range(grad.shape[2]):
-                table[position, j] += grad[image, position, j]
-            row = rows[image + 1, position]
+    """Add the gradient of `spread`'s result to the background's rows of `table`, and set the other rows to it."""
+    images, shared, width = grad.shape
+    for cell in range(images * shared):
+        position = cell % shared
+        row = rows[cell // shared + 1, position]
+        for j in range(0, width, WIDTH):
+            given, usual = load(grad, cell * width + j, ONE), position * width + j
+            store(table, usual, add_multiple(load(table, usual, ONE), 1, given))
             if row:
-                for j in range(grad.shape[2]):
-                    table[row, j] = grad[image, position, j]
+                store(table, row * width + j, given)

@@ -1,153 +1,85 @@
-"""Matrix products over chosen rows, read and written in place, with no gathered copy."""
+"""Matrix products over chosen rows, read and written in place. They skip the zeros of one side, which a ReLU leaves."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
-from numba.extending import intrinsic, models, register_model
 
 from backtrail.kernels.jit import jit
-from backtrail.kernels.taps import WIDTH
+from backtrail.kernels.taps import WIDTH, WORD
+from backtrail.kernels.vectors import Span, add_multiple, load, lowest_bit, nonzero_bits, number, store
 
-PAIRS_AT_ONCE = 64  # few enough for their rows to stay in the first-level cache
-
-# A product sums four vectors at once. AVX-512 needs eight registers under way to be busy, and others would run out.
-HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
-Span = tuple[int, ...]  # as many zeros as a vector has WIDTHs, since numba knows a tuple's length when it compiles
+WIDEST = 4  # in WIDTHs. A CPU with sixteen registers of eight floats has room for no more.
 
 
-class Vector(types.Type):
-    """Floats that LLVM spreads over the CPU's vector registers, where numba by itself would not keep sums."""
+class Sparse(NamedTuple):
+    """A table, the row of it that each pair has, and a bit for each value that is not 0: [words, rows]."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(f"backtrail_vector_{width}")
-        self.floats = ir.VectorType(ir.FloatType(), width)
-
-
-register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.floats))
+    table: np.ndarray
+    rows: np.ndarray
+    bits: np.ndarray
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, kind: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), kind.as_pointer())
-
-
-@intrinsic
-def _load_vector(_: Any, array: Any, start: Any, span: Any) -> Any:
-    vector = Vector(WIDTH * len(span))
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, vector.floats), align=4, typ=vector.floats)
-
-    return vector(array, types.intp, span), generate
-
-
-@intrinsic
-def _store_vector(_: Any, array: Any, start: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, vector.floats), align=4)
-
-    return types.void(array, types.intp, vector), generate
-
-
-@intrinsic
-def _add_multiple(_: Any, array: Any, index: Any, vector: Any, total: Any) -> Any:
-    """total + array.flat[index] * vector"""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        number = builder.load(_address(context, builder, signature, values, ir.FloatType()))
-        one = builder.insert_element(vector.floats(None), number, ir.IntType(32)(0))
-        spread = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), vector.floats.count)(None))
-        return builder.fadd(builder.fmul(spread, values[2], flags=["contract"]), values[3], flags=["contract"])
-
-    return vector(array, types.intp, vector, vector), generate
-
-
-load: Any = _load_vector
-store: Any = _store_vector
-add_multiple: Any = _add_multiple
+def as_sparse(table: np.ndarray, rows: np.ndarray) -> Sparse:
+    """Up to a WORD of floats past the table's end are looked at."""
+    bits = np.empty((-(-table.shape[1] // WORD), len(table)), np.int64)
+    _find_nonzero(table, bits)
+    return Sparse(table, rows, bits)
 
 
 @jit
-def _multiply(
-    out: np.ndarray,
-    out_i: np.ndarray,
-    a: np.ndarray,
-    a_i: np.ndarray,
-    a_k: np.ndarray,
-    b: np.ndarray,
-    b_k: np.ndarray,
-    span: Span,
+def _find_nonzero(table: np.ndarray, bits: np.ndarray) -> None:
+    for word in range(len(bits)):
+        for row in range(len(table)):
+            bits[word, row] = nonzero_bits(table, row * table.shape[1] + word * WORD)
+
+
+def through_taps(
+    sparse: Sparse,
+    dense: tuple[np.ndarray, np.ndarray],
+    bounds: np.ndarray,
+    matrix: np.ndarray,
+    masks: np.ndarray,
+    to_matrix: bool,
 ) -> None:
-    """out.flat[out_i[i] + j] += the sum over k of a.flat[a_i[i] + a_k[k]] * b.flat[b_k[k] + j], for each column j.
+    """For each tap's pairs of rows: dense row += sparse row @ matrix[tap], or `to_matrix` their outer product.
 
-    It takes four values of i at a time. Where fewer are left it repeats the last, which writes the same sum again.
+    `dense` is a table and each pair's row of it. `masks` [taps, words] has a bit for each column that a tap reads.
     """
-    last = len(out_i) - 1
-    for i0 in range(0, len(out_i), 4):
-        i1, i2, i3 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last)
-        a0, a1, a2, a3 = a_i[i0], a_i[i1], a_i[i2], a_i[i3]
-        for j in range(0, out.shape[1], WIDTH * len(span)):
-            o0, o1, o2, o3 = out_i[i0] + j, out_i[i1] + j, out_i[i2] + j, out_i[i3] + j
-            sum0, sum1, sum2, sum3 = load(out, o0, span), load(out, o1, span), load(out, o2, span), load(out, o3, span)
-            for k in range(len(a_k)):
-                at, row = a_k[k], load(b, b_k[k] + j, span)
-                sum0 = add_multiple(a, a0 + at, row, sum0)
-                sum1 = add_multiple(a, a1 + at, row, sum1)
-                sum2 = add_multiple(a, a2 + at, row, sum2)
-                sum3 = add_multiple(a, a3 + at, row, sum3)
-            store(out, o0, sum0)
-            store(out, o1, sum1)
-            store(out, o2, sum2)
-            store(out, o3, sum3)
-
-
-def through_taps(out: np.ndarray, *arguments: Any) -> None:
-    """`_through_taps`, with the widest vectors that suit `out` and this CPU."""
-    arguments += ((0, 0) if HAS_WIDE_REGISTERS and out.shape[1] % (2 * WIDTH) == 0 else (0,),)
-    _through_taps(out, *arguments)
+    widths = matrix.shape[2] // WIDTH
+    span = (0,) * min(widths & -widths, WIDEST)
+    _through_taps(*sparse, *dense, bounds, matrix, masks, to_matrix, span)
 
 
 @jit
 def _through_taps(
-    out: np.ndarray,
-    out_starts: np.ndarray,
-    inputs: np.ndarray,
-    in_starts: np.ndarray,
+    sparse: np.ndarray,
+    sparse_rows: np.ndarray,
+    nonzero: np.ndarray,
+    dense: np.ndarray,
+    dense_rows: np.ndarray,
     bounds: np.ndarray,
     matrix: np.ndarray,
-    matrix_starts: np.ndarray,
-    columns: np.ndarray,
-    tap_bounds: np.ndarray,
+    masks: np.ndarray,
     to_matrix: bool,
     span: Span,
 ) -> None:
-    """For each tap's pairs of rows, add the input row times that tap's rows of `matrix` to the output row.
-
-    With `to_matrix`, `out` holds the gradient of that output, and the gradient of `matrix` is added to `matrix`.
-    """
-    for group in range(len(bounds) - 1):
-        for tap in range(len(tap_bounds) - 1):
-            own, end = slice(tap_bounds[tap], tap_bounds[tap + 1]), bounds[group + 1, tap]
-            for first in range(bounds[group, tap], end, PAIRS_AT_ONCE):
-                pairs = slice(first, min(first + PAIRS_AT_ONCE, end))
-                ins, outs = in_starts[pairs], out_starts[pairs]
-                if to_matrix:
-                    _multiply(matrix, matrix_starts[own], inputs, columns[own], ins, out, outs, span)
-                else:
-                    _multiply(out, outs, inputs, ins, columns[own], matrix, matrix_starts[own], span)
-
-
-@jit
-def transpose(filters: np.ndarray, order: np.ndarray, matrix: np.ndarray, back: bool) -> None:
-    """Set `matrix` to `filters[:, order].T`, or with `back` the other way round."""
-    for first in range(0, len(filters), WIDTH):
-        some = filters[first:]
-        for row in range(len(order)):
-            column, line = order[row], matrix[row, first:]
-            for j in range(WIDTH):
-                if back:
-                    some[j, column] = line[j]
-                else:
-                    line[j] = some[j, column]
+    taps, columns, width = matrix.shape
+    words, pieces = masks.shape[1], width // (WIDTH * len(span))
+    for job in range((len(bounds) - 1) * taps * words * pieces):
+        group, tap = job // (taps * words * pieces), job // (words * pieces) % taps
+        word, j = job // pieces % words, job % pieces * WIDTH * len(span)
+        mask, first = masks[tap, word], (tap * columns + WORD * word) * width + j
+        for pair in range(bounds[group, tap], bounds[group + 1, tap]):
+            bits = nonzero[np.uint64(word), sparse_rows[pair]] & mask
+            source, target = sparse_rows[pair] * columns + WORD * word, dense_rows[pair] * width + j
+            row = load(dense, target, span)
+            if to_matrix:
+                while bits:
+                    column, bits = lowest_bit(bits), bits & (bits - 1)
+                    at = first + column * width
+                    store(matrix, at, add_multiple(load(matrix, at, span), number(sparse, source + column), row))
+            else:
+                while bits:
+                    column, bits = lowest_bit(bits), bits & (bits - 1)
+                    row = add_multiple(row, number(sparse, source + column), load(matrix, first + column * width, span))
+                store(dense, target, row)

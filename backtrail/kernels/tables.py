@@ -1,5 +1,6 @@
 """A stack of convolutions on tables of cells, forwards and backwards. `sparse_convolution` has the idea."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from backtrail.kernels import cells
 from backtrail.kernels.jit import jit
-from backtrail.kernels.products import through_taps, transpose
-from backtrail.kernels.taps import Layer, Taps, stack_of
+from backtrail.kernels.products import Sparse, as_sparse, through_taps
+from backtrail.kernels.taps import WORD, Layer, Taps, stack_of
 
 
 class Pairs(NamedTuple):
@@ -17,8 +18,8 @@ class Pairs(NamedTuple):
     rows: np.ndarray
     images: np.ndarray
     positions: np.ndarray
-    in_starts: np.ndarray
-    out_starts: np.ndarray
+    in_rows: np.ndarray
+    out_rows: np.ndarray
     bounds: np.ndarray
 
 
@@ -42,7 +43,7 @@ class Pass:
         found = cells.find_changes(self.frames, self.background, corners, width * depth, depth, block, marks, *owners)
         self.images, self.positions = owners[0, :found], owners[1, :found]
         self.pairs: list[Pairs] = []
-        self.tape: list[tuple[np.ndarray, np.ndarray]] = []  # each layer's input, and its output before the ReLU
+        self.tape: list[tuple[Sparse, np.ndarray]] = []  # each layer's input, and its output before the ReLU
         self.pays = self._link_all(most_work)
 
     def _link_all(self, most: float) -> bool:
@@ -75,11 +76,12 @@ class Pass:
         )
         for taps, pairs, weights, bias in zip(stack.convolutions, self.pairs, filters, biases):
             shared, channels = pairs.rows.shape[1], len(bias)
-            sums, matrix = _zeros(len(pairs.images), channels), _table(len(taps.order), channels)
+            sums, matrix = _zeros(len(pairs.images), channels), _table(len(taps.work), taps.cell_size, channels)
             sums[:shared] = bias
-            transpose(weights, taps.order, matrix, False)
-            through_taps(sums, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, False)
-            self.tape.append((table, sums))
+            matrix.reshape(-1, channels)[taps.places] = weights.T
+            inputs = as_sparse(table, pairs.in_rows)
+            through_taps(inputs, (sums, pairs.out_rows), pairs.bounds, matrix, taps.in_masks, False)
+            self.tape.append((inputs, sums))
             table = sums
             if taps.layer.rectified:
                 table = _table(len(sums), channels)
@@ -94,41 +96,47 @@ class Pass:
         cells.spread_backward(out_grad.reshape(len(out_grad), -1, grad.shape[1]), self.pairs[-1].rows, grad)
         found: list[np.ndarray] = []
         for depth in reversed(range(len(filters))):
-            taps, pairs, (table, sums) = self.stack.convolutions[depth], self.pairs[depth], self.tape[depth]
+            taps, pairs, (inputs, sums) = self.stack.convolutions[depth], self.pairs[depth], self.tape[depth]
             shared, channels = pairs.rows.shape[1], taps.layer.channels
             if taps.layer.rectified:
                 cells.rectify_backward(sums, pairs.positions, shared, grad)
-            matrix, filters_grad = _zeros(len(taps.order), channels), np.empty_like(filters[depth])
-            through_taps(grad, pairs.out_starts, table, pairs.in_starts, pairs.bounds, matrix, *taps.forward, True)
-            transpose(filters_grad, taps.order, matrix, True)
-            found = [filters_grad, np.add.reduce(grad[:shared]), *found]
-            if depth:
-                matrix, below = matrix.reshape(-1, taps.cell_size), _zeros(*table.shape)
-                by_tap = filters[depth].reshape(channels, -1, taps.cell_size).swapaxes(0, 1)
-                matrix.reshape(by_tap.shape)[:] = by_tap
-                through_taps(
-                    below, pairs.in_starts, grad, pairs.out_starts, pairs.bounds, matrix, *taps.backward, False
-                )
-                grad = below
+            count = len(taps.work)
+            if depth:  # the gradient is the sparser, and a tap reads all of a cell
+                matrix, below = _zeros(count, channels, taps.cell_size), _zeros(*inputs.table.shape)
+                outs = as_sparse(grad, pairs.out_rows)
+                through_taps(outs, inputs[:2], pairs.bounds, matrix, taps.out_masks, True)
+                filters_grad = matrix.swapaxes(0, 1).copy().reshape(channels, -1)
+                matrix[:] = filters[depth].reshape(channels, count, -1).swapaxes(0, 1)
+                through_taps(outs, (below, pairs.in_rows), pairs.bounds, matrix, taps.out_masks, False)
+            else:
+                matrix, below = _zeros(count, taps.cell_size, channels), grad
+                through_taps(inputs, (grad, pairs.out_rows), pairs.bounds, matrix, taps.in_masks, True)
+                filters_grad = np.ascontiguousarray(matrix.reshape(-1, channels)[taps.places].T)
+            found, grad = [filters_grad, np.add.reduce(grad[:shared]), *found], below
         return found
 
 
 def _link(images: np.ndarray, positions: np.ndarray, count: int, taps: Taps) -> Pairs:
     rows = np.zeros((count + 1, taps.out_height * taps.out_width), np.uint32)
     owners = np.empty((2, rows.size + 1), np.uint32)
-    starts = np.empty((2, len(taps.work) * min(len(images), rows.size)), np.int64)
-    bounds = np.empty((2 - (-count // cells.GROUP), len(taps.work)), np.int64)
-    found = cells.link(images, positions, taps.links, taps.cell_size, taps.layer.channels, rows, owners, starts, bounds)
-    return Pairs(rows, owners[0, :found], owners[1, :found], starts[0], starts[1], bounds)
+    linked = np.empty((2, len(taps.work) * min(len(images), rows.size)), np.uint32)
+    bounds = np.empty((2 - (-count // cells.GROUP), len(taps.work)), np.uint64)
+    found = cells.link(images, positions, taps.links, rows, owners, linked, bounds)
+    return Pairs(rows, owners[0, :found], owners[1, :found], linked[0], linked[1], bounds)
 
 
 @jit
-def _table(rows: int, columns: int) -> np.ndarray:
+def _aligned(size: int) -> np.ndarray:
     """numba aligns an array to a vector register, where NumPy does not."""
-    return np.empty((rows, columns), np.float32)
+    return np.empty(size, np.float32)
 
 
-def _zeros(rows: int, columns: int) -> np.ndarray:
-    table = _table(rows, columns)
+def _table(*shape: int) -> np.ndarray:
+    """Empty, with room after it for `as_sparse` to look at."""
+    return _aligned(math.prod(shape) + WORD)[:-WORD].reshape(shape)
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    table = _table(*shape)
     table.view(np.uint8).fill(0)
     return table

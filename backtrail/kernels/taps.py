@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 WIDTH = 16  # output channels that are computed at once
+WORD = 64  # bits in each number of a mask
 
 
 class Layer(NamedTuple):
@@ -13,14 +14,6 @@ class Layer(NamedTuple):
     kernel: int
     stride: int
     rectified: bool
-
-
-class Matrix(NamedTuple):
-    """How the weights are laid out for a product: one row for each value of an input cell that a tap reads."""
-
-    starts: np.ndarray  # where each row begins
-    columns: np.ndarray  # which of the input cell's values it multiplies
-    bounds: np.ndarray  # [taps + 1]: the rows of each tap
 
 
 class Taps(NamedTuple):
@@ -31,9 +24,9 @@ class Taps(NamedTuple):
     out_height: int
     out_width: int
     links: np.ndarray  # [input positions, most links, 2]: a tap and the output position that it leads to, or -1s
-    order: np.ndarray  # which of a filter's k × k × C weights each row of `forward` holds
-    forward: Matrix
-    backward: Matrix  # each tap transposed, which leads from the output's gradient to the input's
+    places: np.ndarray  # for each of a filter's k × k × C weights, its tap × cell_size + the cell's value that it reads
+    in_masks: np.ndarray  # [taps, words]: a bit for each of the input cell's values that the tap reads
+    out_masks: np.ndarray  # the same for the output's channels, which is all of them
     work: np.ndarray  # [taps]: the multiplications for one pair of cells
 
 
@@ -76,13 +69,22 @@ def _taps_of(channels: int, height: int, width: int, layer: Layer, block: int) -
         used[source] += 1
 
     y, x, channel = np.indices((kernel, kernel, channels)).reshape(3, -1)
-    tap_of = y // block * span + x // block
-    order, rows = np.argsort(tap_of, kind="stable"), np.arange(span * span * out_channels)
-    bounds = np.searchsorted(tap_of[order], np.arange(span * span + 1))
-    columns = (channel * block + y % block) * block + x % block
-    forward = Matrix(np.arange(len(order)) * out_channels, columns[order], bounds)
-    backward = Matrix(rows * channels, rows % out_channels, np.arange(span * span + 1) * out_channels)
-    work = np.diff(bounds) * out_channels
+    tap_of, column = y // block * span + x // block, (channel * block + y % block) * block + x % block
+    reads = np.zeros((span * span, channels * block**2), bool)
+    reads[tap_of, column] = True
     return Taps(
-        layer, channels * block**2, out_height, out_width, links, order.astype(np.uint64), forward, backward, work
+        layer=layer,
+        cell_size=reads.shape[1],
+        out_height=out_height,
+        out_width=out_width,
+        links=links,
+        places=tap_of * reads.shape[1] + column,
+        in_masks=_as_bits(reads),
+        out_masks=_as_bits(np.ones((len(reads), out_channels), bool)),
+        work=reads.sum(1) * out_channels,
     )
+
+
+def _as_bits(flags: np.ndarray) -> np.ndarray:
+    whole_words = np.pad(flags, ((0, 0), (0, -flags.shape[1] % WORD)))
+    return np.packbits(whole_words, 1, bitorder="little").view("<i8")

@@ -139,7 +139,7 @@ class MaximaAndMoments(nn.Module):
         self.register_buffer("weights", weights.T.contiguous(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        moments = self.weights @ x.permute(0, 2, 3, 1).flatten(1, 2)
+        moments = torch.bmm(self.weights.expand(x.shape[0], -1, -1), x.permute(0, 2, 3, 1).flatten(1, 2))
         return torch.cat([functional.max_pool2d(x, self.side).flatten(1), moments.transpose(1, 2).flatten(1)], 1)
 
 

@@ -82,10 +82,10 @@ def test_outputs_and_gradients_are_the_plain_ones(model, size, game, passes, mon
     assert len(passes) == 2
 
 
-def test_the_width_of_the_registers_changes_no_bit(monkeypatch):
+def test_the_width_of_the_vectors_changes_no_bit(monkeypatch):
     (_, fast), frames, found = encoders(), stacks("Pong", 42), []
-    for wide in (False, True):
-        monkeypatch.setattr(products, "HAS_WIDE_REGISTERS", wide)
+    for widest in (1, 2):
+        monkeypatch.setattr(products, "WIDEST", widest)
         found.append(outcome(fast, lambda: fast(frames)))
     assert all(map(torch.equal, *found))
 
@@ -94,7 +94,7 @@ def test_the_width_of_the_registers_changes_no_bit(monkeypatch):
 @given(
     st.integers(0, 10**6),
     st.lists(
-        st.tuples(st.sampled_from([16, 48]), st.integers(1, 5), st.integers(1, 4), st.booleans()),
+        st.tuples(st.sampled_from([16, 48, 64, 80]), st.integers(1, 5), st.integers(1, 4), st.booleans()),
         min_size=1,
         max_size=3,
     ),
