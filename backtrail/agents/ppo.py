@@ -4,18 +4,27 @@ Its defaults are in settings/policy.py, and its critic and advantages in learner
 """
 
 import functools
+import math
+import statistics
+from collections.abc import Iterator
 
 import torch
 
 from backtrail.agents.on_policy import OnPolicyAgent, build_actor_critic
-from backtrail.learners.actor_critic import ActorCriticLearner
-from backtrail.learners.base import Loss
-from backtrail.learners.episodes import PolicyBatch
+from backtrail.learners.actor_critic import ActorCriticLearner, Minibatch
+from backtrail.learners.base import Loss, UpdateResult
+from backtrail.learners.episodes import Episodes, PolicyBatch
 from backtrail.settings.policy import PpoSettings, resolve_ppo
+
+MOST_GROWTH, LEAST_LR_FACTOR = 1.25, 0.01  # of the learning rate under target_kl: in one rollout, and in all
 
 
 class PpoLearner(ActorCriticLearner):
-    statistic_names = (*ActorCriticLearner.statistic_names, "approx_kl", "clip_fraction")
+    statistic_names = (*ActorCriticLearner.statistic_names, "approx_kl", "clip_fraction", "lr_factor")
+
+    @functools.cached_property
+    def _divergences(self) -> list[float]:
+        return []  # each minibatch's approx_kl in the present rollout
 
     @property
     def clip_eps(self) -> float:
@@ -33,6 +42,22 @@ class PpoLearner(ActorCriticLearner):
         with torch.no_grad():
             kl, clipped = batch.mean(ratio - 1 - log_ratio), batch.mean((ratio - 1).abs() > epsilon)
         return self.with_critic_and_entropy(batch, policy, -batch.mean(surrogate), approx_kl=kl, clip_fraction=clipped)
+
+    def update(self, batch: Minibatch) -> UpdateResult:
+        result = super().update(batch)
+        result.statistics["lr_factor"] = self.gradient_step.lr_factor
+        result.then = lambda: self._divergences.append(result.statistics["approx_kl"])
+        return result
+
+    def batches(self, episodes: Episodes) -> Iterator[Minibatch]:
+        """After the last, the learning rate is adapted for the next rollout. The KL grows as its square."""
+        self._divergences.clear()
+        yield from super().batches(episodes)
+        if (target := self.settings.target_kl) is not None and self._divergences:
+            step = self.gradient_step
+            kl = statistics.fmean(step.group.gather(statistics.fmean(self._divergences)))
+            change = math.sqrt(self.clock.value(target) / kl) if kl > 0 else MOST_GROWTH
+            step.lr_factor = min(max(step.lr_factor * min(change, MOST_GROWTH), LEAST_LR_FACTOR), 1.0)
 
 
 class PPO(OnPolicyAgent):

@@ -42,7 +42,7 @@ def save(loop: Loop, dirname: str | os.PathLike, description: Mapping[str, Any])
 def load(loop: Loop, dirname: str | os.PathLike, ours: Mapping[str, Any], lacks_optimizer: bool) -> dict[str, Any]:
     """Returns the saved description. `ours` is that of the agent that takes the weights."""
     modules, clock = loop.saved_modules(), loop.clock
-    folder, described, files = read(dirname, [*modules, "units", "optimizer", "memory", "parts"])
+    folder, described, files = read(dirname, [*modules, "units", "optimizer", "memory", "parts", "lr_factor"])
     weights = with_units({name: files[name] for name in (*modules, "units") if name in files}, loop)
     for name in weights:  # check all before changing any
         require_fit(modules[name].state_dict() if name in modules else {}, weights[name], folder / f"{name}.pt")

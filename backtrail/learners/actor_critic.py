@@ -44,6 +44,10 @@ class Critic(PolicyExtras):
             embedding = features.unflatten(0, embedding.shape[:2])
         return self.head(embedding)[..., 0]
 
+    @property
+    def reads_embedding(self) -> bool:
+        return self.torso is None
+
     def value(self, obs: Arrays, embedding: AnyArray) -> np.ndarray:
         if self.dense is not None and self.dense.is_usable():
             mean, deviation, _ = self.moments.tolist()
@@ -75,6 +79,7 @@ class Estimates(NamedTuple):
     value_target: np.ndarray  # in the critic's standard units
     old_log_prob: np.ndarray
     statistics: dict[str, float]
+    features: Any  # the first layer's input, if the network has a NumPy form
 
 
 class Minibatch(NamedTuple):
@@ -138,7 +143,9 @@ class ActorCriticLearner(PolicyLearner):
             log_prob = to_host(critic.log_prob_and_entropy(*acted)[0])
         explained = 1 - all_advantages.var() / all_targets.var() if all_targets.var() else 0.0
         statistics = dict(average_value=float(episodes.baseline.mean(dtype=float)), explained_variance=float(explained))
-        return Estimates(np.float32(advantage), np.float32((target - mean) / deviation), log_prob, statistics)  # type: ignore[arg-type]
+        features = self.network.dense and self.network.dense.features(episodes.obs)
+        standard = ((target - mean) / deviation).astype(np.float32)
+        return Estimates(advantage.astype(np.float32), standard, log_prob, statistics, features)
 
     def prepare(self, batch: Minibatch) -> PolicyBatch:
         _, episodes, estimates, rows, valid = batch

@@ -21,14 +21,10 @@ def can_update(learner: Any) -> bool:
 def update(learner: Any, batch: Any) -> UpdateResult:
     """What `learner.step(batch, learner.loss(learner.prepare(batch)))` does, to within rounding."""
     t, episodes, estimates, (rows,), _ = batch
-    settings, actor, critic, log_std = (
-        learner.settings,
-        learner.network.dense,
-        learner.extras.dense,
-        learner.extras.log_std,
-    )
+    settings, extras = learner.settings, learner.extras
+    actor, critic, log_std = learner.network.dense, extras.dense, extras.log_std
     size, beta, epsilon = len(rows), learner.clock.value(settings.beta), learner.clip_eps
-    x, action, advantage = actor.features(episodes.observations(rows)), episodes.action[rows], estimates.advantage[rows]
+    x, action, advantage = estimates.features[rows], episodes.action[rows], estimates.advantage[rows]
     actor_tape: Tape = []
     critic_tape: Tape = []
     output, error = actor.run(x, actor_tape)[0], critic.run(x, critic_tape)[0][:, 0] - estimates.value_target[rows]
@@ -57,9 +53,9 @@ def update(learner: Any, batch: Any) -> UpdateResult:
     else:
         log_ratio = log_prob - estimates.old_log_prob[rows]
         ratio = np.exp(log_ratio)
-        objective = np.minimum(ratio * advantage, np.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
-        weight = objective * (objective == ratio * advantage)
-        clipped = np.count_nonzero(abs(ratio - 1) > epsilon)
+        within, unclipped = np.minimum(np.maximum(ratio, 1 - epsilon), 1 + epsilon), ratio * advantage
+        objective = np.minimum(unclipped, within * advantage)
+        weight, clipped = objective * (objective == unclipped), np.count_nonzero(within != ratio)
         statistics = dict(approx_kl=(ratio - 1 - log_ratio).sum() / size, clip_fraction=clipped / size)
     policy_loss, value_loss = -objective.sum() / size, error.dot(error) / size
     loss = float(policy_loss + settings.value_weight * value_loss - beta * entropy)

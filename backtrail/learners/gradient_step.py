@@ -22,9 +22,12 @@ OwnScheduler = LRScheduler | Callable[[torch.optim.Optimizer], LRScheduler] | No
 
 
 class GradientStep(Stateful):
-    """`extra` are weights beside the model's. `optimizer` and `lr_scheduler` are instances, or make them."""
+    """`extra` are weights beside the model's. `optimizer` and `lr_scheduler` are instances, or make them.
 
-    state_fields = ("optimizer", "scheduler", "count")
+    `lr_factor` multiplies the learning rate of each step, whatever sets that.
+    """
+
+    state_fields = ("optimizer", "scheduler", "count", "lr_factor")
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class GradientStep(Stateful):
         lr_scheduler: OwnScheduler = None,
     ) -> None:
         self.lr, self.settings, self.clock = settings.lr, settings.optimization, clock
-        self.group, self.count = Group(), 0
+        self.group, self.count, self.lr_factor = Group(), 0, 1.0
         self.parameters = list(dict.fromkeys([*model.parameters(), *extra]))
         if not any(p.requires_grad for p in self.parameters):
             raise UsageError("The model has no parameters to train. Give a torch.nn.Module with weights.")
@@ -89,10 +92,15 @@ class GradientStep(Stateful):
             nn.utils.clip_grads_with_norm_(self.parameters, settings.max_grad_norm, torch.as_tensor(left))
         if self._sets_lr:
             self._set_lr(t)
+        rates = [] if self.lr_factor == 1 else [(group, group["lr"]) for group in self.optimizer.param_groups]
+        for group, lr in rates:
+            group["lr"] = lr * self.lr_factor
         if isinstance(total, Tensor):
             self._step_unless((0 * total).nan_to_num_(1.0))
         elif not (self._is_plain_adam and step_adam(self.optimizer)):
             self.optimizer.step()
+        for group, lr in rates:
+            group["lr"] = lr
         if self.scheduler is not None:
             self.scheduler.step()
         self.clear()
@@ -138,7 +146,7 @@ class GradientStep(Stateful):
             self.load_optimizer(state["optimizer"], keep_settings=False)
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
-        self.count = state["count"]
+        self.count, self.lr_factor = state["count"], state.get("lr_factor", 1.0)
         self.clear()
 
     def _step_unless(self, dropped: Tensor) -> None:

@@ -38,6 +38,11 @@ class PolicyExtras(nn.Module):
             return gaussian(*self.mean_and_log_std(output), action)
         return categorical(output, action, legal)
 
+    @property
+    def reads_embedding(self) -> bool:
+        """If `value` does not, a whole rollout is valued at once."""
+        return True
+
     def value(self, obs: Arrays, embedding: AnyArray) -> np.ndarray:
         """Of stored observations [B] and their `embedding`, in the rewards' units."""
         raise NotImplementedError

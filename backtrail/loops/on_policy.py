@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -65,9 +65,11 @@ class OnPolicyLoop(Loop):
             "previous_reward": actor.last_reward,
             "reward": outcome.reward,
             "terminal": outcome.terminal,
-            "baseline": self.extras.value(obs, actor.embedding),
+            "baseline": np.zeros(actor.lanes, np.float32),
             "bootstrap": np.zeros(actor.lanes, np.float32),
         }
+        if self.extras.reads_embedding:
+            row["baseline"] = self.extras.value(obs, actor.embedding)
         state = to_host(actor.state)
         if self.learner.reads_policy:
             row |= {"output": to_host(decision.output), "state_before": state}
@@ -107,6 +109,15 @@ class OnPolicyLoop(Loop):
     def saved_modules(self) -> dict[str, nn.Module]:
         return super().saved_modules() | {"policy_extras": self.extras}
 
+    def saved_extras(self) -> dict[str, Any]:
+        factor = self.gradient_step.lr_factor
+        return super().saved_extras() | ({"lr_factor": {"value": factor}} if factor != 1 else {})
+
+    def load_extras(self, files: Mapping[str, Any]) -> None:
+        super().load_extras(files)
+        is_adapted = "lr_factor" in files and getattr(self.settings, "target_kl", None) is not None
+        self.gradient_step.lr_factor = files["lr_factor"]["value"] if is_adapted else 1.0
+
     def _restart(self, actor: Any, where: np.ndarray) -> None:
         """These environments were reset. An episode that was under way counts as truncated."""
         self._cut(actor, where & self.rollout.recording)
@@ -124,6 +135,8 @@ class OnPolicyLoop(Loop):
     def _update(self, t: int) -> None:
         episodes, units = self.rollout.take(t), self.network.units
         rows, has_no_unit = episodes.rows[episodes.valid], not units.reward_count
+        if not self.extras.reads_embedding:
+            episodes.baseline[:] = self.extras.value(episodes.obs, np.zeros((len(episodes.reward), 0), np.float32))
         if has_no_unit:
             self._measure_rewards(episodes.reward[rows])
         for batch in self.learner.batches(episodes):

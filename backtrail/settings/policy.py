@@ -64,6 +64,9 @@ class PpoSettings(A2cSettings):
     epochs: int = setting(4, "Passes over each rollout.", low=1)
     minibatch_size: int = setting(256, "Steps in a gradient step, to the nearest even split of a rollout.", low=1)
     clip_eps: float | Schedule = setting(0.2, "How far from 1 the probability ratio may go and still gain.", low=0)
+    target_kl: float | Schedule | None = setting(
+        None, "Scale the learning rate down while a rollout's approx_kl is above this. None: never.", above=0
+    )
 
 
 # Once every episode succeeds, what is left of the gradient is noise. Normalised advantages and a tight clip each keep
@@ -90,6 +93,12 @@ PAPER = PUBLISHED | {"lr": 1e-3, "normalize_advantages": False, "beta": 0.0, "ep
 PAPER_SCREEN = PAPER | {"model": "nature", "max_rollout_steps": 5000, "life_loss_terminal": False}
 
 
+def _atari_tables(preset: str, task: Task) -> list[Table]:
+    if not task.is_atari:
+        return []
+    return [ATARI_RULES] if preset == "paper" else [ATARI_RULES, Table("quick atari", {"model": "pooled"})]
+
+
 def resolve_reinforce(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
     if task.family == "screen":
         table = Table(f"{preset} screen", PAPER_SCREEN if preset == "paper" else SCREEN)
@@ -99,7 +108,7 @@ def resolve_reinforce(agent: Table, preset: str, task: Task, given: Mapping[str,
         table = Table("quick recurrent vector", RECURRENT_VECTOR)
     else:
         table = Table("quick vector", VECTOR)
-    tables = [*[ATARI_RULES] * task.is_atari, table, agent, *own_model_tables(task, given)]
+    tables = [*_atari_tables(preset, task), table, agent, *own_model_tables(task, given)]
     tables += [Table("with continuous actions", {"beta": 0.0})] * task.continuous
     if task.own_model == "network" and table.values is VECTOR:  # its returns are in the user's units
         tables.append(Table("with your own whole network", {"normalize_advantages": True}))
@@ -136,18 +145,20 @@ A2C = {
     "paper screen": _A2C_PAPER | {"model": "nature"},
 }
 
-_RECURRENT_PPO = _QUICK | _RECURRENT | {"lr": 2e-3, "minibatch_size": 128, "beta": 0.03}
+# The same step moves a narrow Gaussian much further than a wide one, so no fixed rate suits a whole run.
+_QUICK_PPO = _QUICK | {"target_kl": 0.02}
+_RECURRENT_PPO = _QUICK_PPO | _RECURRENT | {"lr": 2e-3, "minibatch_size": 128, "beta": 0.03}
 # Schulman et al. 2017, tables 3 and 5.
 _PPO_MUJOCO = {"lr": 3e-4, "update_interval": 2048, "epochs": 10, "minibatch_size": 64, "beta": 0.0, "first_std": 1.0}
 _PPO_ATARI = {"lr": 2.5e-4, "epochs": 3, "clip_eps": 0.1, "value_weight": 1.0}
 _PPO_ANNEALED = _CLIPPED | _lr_falls_to(0.0) | {"clip_eps": Linear(0.1, 0)}
 PPO = {
-    "quick": _QUICK | {"epochs": 10, "minibatch_size": 128},
+    "quick": _QUICK_PPO | {"epochs": 10, "minibatch_size": 128},
     "quick recurrent": _RECURRENT_PPO,
     # The noise of later rewards hides the small differences that a memory has to be learned from.
     "quick recurrent table": _RECURRENT_PPO | {"gae_lambda": 0.5},
-    "quick grid": _QUICK | {"hidden_size": None},
-    "quick screen": _QUICK_SCREEN | _PPO_ATARI,
+    "quick grid": _QUICK_PPO | {"hidden_size": None},
+    "quick screen": _QUICK_PPO | {"hidden_size": None, "epochs": 3, "value_weight": 1.0},
     "paper": _CLIPPED | _PPO_MUJOCO | {"hidden_size": 64},
     "paper screen": PUBLISHED | _PPO_ATARI | _PPO_ANNEALED | {"model": "nature", "small_outputs": True},
 }
@@ -159,7 +170,7 @@ def _resolve_actor_critic(
     is_recurrent = task.model_has_state or given.get("recurrent") is True
     kinds = (f"recurrent {task.family}", task.family, "recurrent") if is_recurrent else (task.family,)
     name = next((f"{preset} {kind}" for kind in kinds if f"{preset} {kind}" in presets), preset)
-    tables = [*[ATARI_RULES] * task.is_atari, Table(name, presets[name]), agent]
+    tables = [*_atari_tables(preset, task), Table(name, presets[name]), agent]
     for table in own_model_tables(task, given):  # the critic's head is ours, so it can learn in any units
         tables.append(Table(table.name, {key: x for key, x in table.values.items() if key != "normalize_returns"}))
     if task.family in ("vector", "table") and task.own_model != "torso" and not is_recurrent:

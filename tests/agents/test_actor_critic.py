@@ -203,6 +203,29 @@ def test_a_time_limit_bootstraps(cls, truncates, value, seed):
     assert episodes.baseline == pytest.approx(value, abs=0.1)
 
 
+def test_target_kl_holds_the_divergence_where_the_learning_rate_alone_would_not(seed):
+    found = {}
+    for target in (None, 0.001):
+        agent = small(PPO, "Pendulum-v1", lr=0.03, epochs=4, target_kl=target, first_std=0.3, seed=seed)
+        found[target] = np.mean([x.statistics["approx_kl"] for x in results_of(agent, "Pendulum-v1", 480)[120:]])
+    assert 0.0002 < found[0.001] < 0.004 < found[None]
+
+
+def test_the_adapted_rate_is_a_factor_on_any_optimisers_and_is_saved(tmp_path):
+    def made(lr, **settings):
+        return small(PPO, "CartPole-v1", optimizer=lambda weights: torch.optim.SGD(weights, lr), **settings)
+
+    halved, slower = made(0.2, target_kl=1e-9), made(0.1, target_kl=None)
+    halved.learner.gradient_step.lr_factor = 0.5
+    for agent in (halved, slower):
+        train(agent, "CartPole-v1", 24, n_envs=3)
+    assert torch.equal(all_weights(halved), all_weights(slower)) and halved.optimizer.param_groups[0]["lr"] == 0.2
+    halved.save(tmp_path / "agent")
+    for target, factor in ((1e-9, 0.01), (None, 1)):
+        (agent := made(0.2, target_kl=target)).load(tmp_path / "agent")
+        assert agent.learner.gradient_step.lr_factor == factor
+
+
 def test_moving_the_critics_units_changes_no_value():
     train(agent := small(PPO, "CartPole-v1"), "CartPole-v1", 48)
     critic, obs = agent.learner.extras, (np.float32([[0, 1, 0, -1], [0.1, 0, 0, 0]]),)
