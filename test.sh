@@ -5,6 +5,5 @@ cd "$(dirname "$0")"
 
 [ -x .venv/bin/python ] || python3 -m venv .venv
 .venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
-# pip would compile on one core. Some packages ship files for newer Pythons, which do not compile and are never used.
-.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+unset PYTHONDONTWRITEBYTECODE  # only what the tests import is compiled, and it must be kept for their many processes
 .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

@@ -1,4 +1,4 @@
-"""Values that change as training goes on, for `lr`, `gamma`, `n_step`, `beta` and `memory_weight`."""
+"""Values that change as training goes on, for `lr`, `gamma`, `n_step`, `beta`, `target_kl` and `memory_weight`."""
 
 import math
 from collections.abc import Callable

@@ -28,6 +28,14 @@ def pytest_configure(config):
 
     config.pluginmanager.register(Seeds())
     config.addinivalue_line("markers", "learning: takes the seed fixture")
+    config.addinivalue_line("markers", "draws_curve: its runs end by drawing curve.png, as a user's do")
+
+
+@pytest.fixture(autouse=True)
+def blank_curves(request, monkeypatch):
+    """Drawing a run's curve takes longer than most tests' training."""
+    if not request.node.get_closest_marker("draws_curve"):
+        monkeypatch.setattr("backtrail.run.training._draw_curve", lambda run: (run / "curve.png").touch())
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

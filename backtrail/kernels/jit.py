@@ -29,7 +29,7 @@ class _OptionalCache(FunctionCache):
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
     """`function` compiled on its first call, and cached on disk for later processes."""
-    compiled: Any = numba.njit(function, nogil=True, no_cfunc_wrapper=True)
+    compiled: Any = numba.njit(function, nogil=True)
     with contextlib.suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written to
         compiled._cache = _OptionalCache(function)
     return compiled

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from backtrail.kernels.tables import Pass
 
 SMALLEST_SIDE = 32  # of a frame. On a smaller one, most cells touch whatever moves.
-SMALLEST_PART = 8  # frames for one thread, which convolves a background of its own
+# Of a batch, in pixels, for one thread. Each convolves a background of its own, and they take turns at the Python.
+SMALLEST_PART = 8 * 84 * 84
 # Past this share of the plain arithmetic, PyTorch's own convolutions are as fast on as many threads in fp32.
 MOST_WORK = 0.9
 BF16_SPEEDUP, THREAD_SCALING = 2.5, 0.75  # how much faster they are in bf16, and with more threads, as a power
@@ -53,7 +54,7 @@ def convolve(
 
     as_they_lie = centre is None and frames.is_contiguous(memory_format=torch.channels_last)
     pixels = (frames if as_they_lie else frames.contiguous()).numpy()
-    threads = max(min(thread_count(), len(pixels) // SMALLEST_PART), 1)
+    threads = max(min(thread_count(), pixels[:, 0].size // SMALLEST_PART), 1)
     most = MOST_WORK * (threads / torch.get_num_threads()) ** THREAD_SCALING
     most /= BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1
     parts = [pixels[len(pixels) * part // threads : len(pixels) * (part + 1) // threads] for part in range(threads)]

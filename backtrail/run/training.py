@@ -210,9 +210,13 @@ def _run(loop: Loop, stack: contextlib.ExitStack, config: dict[str, Any], saved:
     if writes is not None:
         (writes / "curve.png").unlink(missing_ok=True)  # so that a run killed from here on is seen to lack it
         folder.save_agent(agent, writes / "final")
-        from backtrail.report.curves import plot  # matplotlib is slow to import, and a run without a folder needs none
+        _draw_curve(writes)
 
-        plot(writes, writes / "curve.png")
+
+def _draw_curve(run: Path) -> None:
+    from backtrail.report.curves import plot  # matplotlib is slow to import, and a run without a folder needs none
+
+    plot(run, run / "curve.png")
 
 
 def _forget_unstarted(loop: Loop, out: Path, kind: type[BaseException] | None, *details: object) -> None:

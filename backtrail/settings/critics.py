@@ -14,6 +14,7 @@ from backtrail.settings.resolution import (
     Resolved,
     Table,
     Task,
+    is_prioritized,
     name_of,
     own_model_tables,
     resolve,
@@ -96,8 +97,8 @@ def _tables(paper: Mapping[str, Any], agent: Table, preset: str, task: Task, giv
     elif preset != "paper":
         tables.append(Table("quick images", IMAGES))
     if name_of(sampler := given.get("sampler")) not in ("none", "MissingPart"):
-        is_prioritized = getattr(sampler, "is_prioritized", False)
-        if given.get("prioritized", is_prioritized) != is_prioritized:
-            raise UsageError(f"prioritized={not is_prioritized} and your sampler disagree. Leave prioritized out.")
-        tables.append(Table("with this sampler", {"prioritized": is_prioritized}))
+        prioritized = is_prioritized(sampler)
+        if given.get("prioritized", prioritized) != prioritized:
+            raise UsageError(f"prioritized={not prioritized} and your sampler disagree. Leave prioritized out.")
+        tables.append(Table("with this sampler", {"prioritized": prioritized}))
     return [*tables, agent, *own_model_tables(task, given)]

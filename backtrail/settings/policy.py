@@ -86,8 +86,8 @@ RECURRENT_VECTOR = {
     "optimization.final_lr_ratio": 0.2,
     "optimization.lr_decay_steps": 200_000,
 }
-# A game can take thousands of steps, so it is learned from in pieces.
-SCREEN = {"lr": 1e-3, "backprop_steps": 32, "max_rollout_steps": 128, "optimization.max_grad_norm": 1.0}
+# A game can take thousands of steps, so it is learned from in pieces. Short ones make for many updates.
+SCREEN = {"lr": 1e-3, "backprop_steps": 32, "max_rollout_steps": 32, "optimization.max_grad_norm": 1.0}
 # Williams 1992, with the reward-to-go and baseline of Sutton and Barto's section 13.4.
 PAPER = PUBLISHED | {"lr": 1e-3, "normalize_advantages": False, "beta": 0.0, "episodes_per_update": 1}
 PAPER_SCREEN = PAPER | {"model": "nature", "max_rollout_steps": 5000, "life_loss_terminal": False}
@@ -118,9 +118,11 @@ def resolve_reinforce(agent: Table, preset: str, task: Task, given: Mapping[str,
 
 
 def _reinforce_rules(task: Task, found: Resolved) -> Iterator[Table]:
-    if not found.settings.can_bootstrap:
-        whole_games = {"max_rollout_steps": 5000} if task.family == "screen" else {}
-        yield Table("with no learned value to bootstrap from", {"whole_episodes": True, **whole_games})
+    settings = found.settings
+    if not settings.can_bootstrap:
+        yield Table("with no learned value to bootstrap from", {"whole_episodes": True})
+    if task.family == "screen" and (settings.whole_episodes or not settings.can_bootstrap):
+        yield Table("with whole episodes", {"max_rollout_steps": 5000})
 
 
 def _lr_falls_to(ratio: float) -> dict[str, Any]:
@@ -145,8 +147,9 @@ A2C = {
     "paper screen": _A2C_PAPER | {"model": "nature"},
 }
 
-# The same step moves a narrow Gaussian much further than a wide one, so no fixed rate suits a whole run.
-_QUICK_PPO = _QUICK | {"target_kl": 0.02}
+# The same step moves a narrow Gaussian much further than a wide one, so no fixed rate suits a whole run. The
+# target falls as the rate does, or the adaptation would undo that fall and leave the last policy to chance.
+_QUICK_PPO = _QUICK | {"target_kl": Linear(0.03, 0.003)}
 _RECURRENT_PPO = _QUICK_PPO | _RECURRENT | {"lr": 2e-3, "minibatch_size": 128, "beta": 0.03}
 # Schulman et al. 2017, tables 3 and 5.
 _PPO_MUJOCO = {"lr": 3e-4, "update_interval": 2048, "epochs": 10, "minibatch_size": 64, "beta": 0.0, "first_std": 1.0}

@@ -12,6 +12,7 @@ from backtrail.settings.resolution import (
     Resolved,
     Table,
     Task,
+    is_prioritized,
     name_of,
     own_model_tables,
     resolve,
@@ -252,7 +253,7 @@ def _with_parts(found: Resolved) -> Iterator[Table]:
     if name_of(target) not in ("none", "NStep"):
         yield Table("with another target", {"advantage_learning": 0.0})
     if name_of(sampler) not in ("none", "MissingPart"):
-        yield Table("with this sampler", {"prioritized": _is_prioritized(sampler)})
+        yield Table("with this sampler", {"prioritized": is_prioritized(sampler)})
 
 
 def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
@@ -289,7 +290,7 @@ def _require_agreement(found: Resolved) -> None:
     """Between the settings and the parts."""
     settings, head, sampler = found.settings, found.choices.get("head"), found.choices.get("sampler")
     name, planner = name_of(head or "Scalar"), name_of(found.choices.get("planner"))
-    if name_of(sampler) not in ("none", "MissingPart") and settings.prioritized != _is_prioritized(sampler):
+    if name_of(sampler) not in ("none", "MissingPart") and settings.prioritized != is_prioritized(sampler):
         given = settings.prioritized
         raise UsageError(f"prioritized={given} and your sampler disagree. Pass prioritized={not given}.")
     if METHODS.get(planner, settings.planning.method) != settings.planning.method:
@@ -307,7 +308,3 @@ def _require_agreement(found: Resolved) -> None:
 
 def _is_scalar(head: object) -> bool:
     return getattr(head, "is_scalar", name_of(head) in ("none", "Scalar"))
-
-
-def _is_prioritized(sampler: object) -> bool:
-    return getattr(sampler, "is_prioritized", name_of(sampler) == "Prioritized")

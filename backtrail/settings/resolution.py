@@ -87,6 +87,11 @@ def name_of(part: object) -> str:
     return "none" if part is None else part.partition("(")[0] if isinstance(part, str) else type(part).__name__
 
 
+def is_prioritized(sampler: object) -> bool:
+    """Of a sampler, or of its text."""
+    return getattr(sampler, "is_prioritized", name_of(sampler) == "Prioritized")
+
+
 def _common_rules(found: Resolved) -> Iterator[Table]:
     settings = found.settings
     if callable(settings.lr):

@@ -58,8 +58,8 @@ def run_preset(preset: str, family: Family, agent: str) -> dict[str, Any]:
     if family == "team":
         return dict(steps=2_000_000 if preset == "paper" else 200_000, eval_interval=50_000, eval_episodes=100)
     if agent in ("reinforce", "a2c", "ppo") and family == "screen":
-        steps = 10_000_000 if preset == "paper" else 5_000_000
-        return dict(steps=steps, n_envs=16 if agent == "a2c" else 8, eval_interval=500_000)
+        steps = 10_000_000 if preset == "paper" else 1_000_000
+        return dict(steps=steps, n_envs=16 if agent == "a2c" else 8, eval_interval=steps // 4)
     if agent == "reinforce":
         return dict(steps=1_000_000 if family == "grid" else 200_000, n_envs=4, eval_interval=50_000)
     if agent in ("sac", "td3") and family in ("vector", "table"):

@@ -137,3 +137,11 @@ def test_an_episode_is_never_cut_where_nothing_can_value_the_rest(settings):
     assert bt.agents.REINFORCE(VECTOR, spaces.Discrete(2), **settings).whole_episodes
     with pytest.raises(ValueError, match="Leave whole_episodes out"):
         bt.agents.REINFORCE(VECTOR, spaces.Discrete(2), whole_episodes=False, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "longest"), [({}, 32), ({"whole_episodes": True}, 5000), ({"baseline": "mean"}, 5000)]
+)
+def test_on_a_screen_whole_episodes_are_whole_games(settings, longest):
+    screen = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    assert bt.agents.REINFORCE(screen, spaces.Discrete(2), **settings).max_rollout_steps == longest

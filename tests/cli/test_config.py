@@ -19,7 +19,6 @@ QUICK = "--hidden-size=8 --n-envs=2 --eval-episodes=1 --replay-start-size=16 --n
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("backtrail.report.curves.plot", lambda *arguments: None)
 
 
 def cli(text):

@@ -133,6 +133,7 @@ def test_a_recurrent_pfrl_q_function_is_not_silently_read_as_rescaled():
     assert not bt.agents.RecurrentDQN(*CARTPOLE, model=MODELS["lstm"]()).value_rescaling
 
 
+@pytest.mark.draws_curve
 def test_a_pfrl_dqn_gets_working_atari_and_its_weights_load_here(tmp_path):
     model = nn.Sequential(pfrl.nn.SmallAtariCNN(), nn.Linear(256, 6), HEAD())
     theirs = pfrl_dqn(copy.deepcopy(model), phi=lambda x: np.asarray(x, np.float32) / 255)

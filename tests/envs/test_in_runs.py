@@ -192,6 +192,7 @@ def fail(*arguments):
 
 
 @pytest.mark.parametrize("failing", ["evaluation", "last evaluation", "plot", "close"])
+@pytest.mark.draws_curve
 def test_the_agent_is_saved_before_anything_else_can_fail(failing, tmp_path, monkeypatch):
     agent, broken = dqn(Counter), Counter()
     if "evaluation" in failing:

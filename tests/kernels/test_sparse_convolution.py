@@ -124,7 +124,8 @@ def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed, channel
         assert torch.equal(ours, theirs)
 
 
-def test_threads_share_a_batch_and_give_the_same_every_time(passes):
+def test_threads_share_a_batch_and_give_the_same_every_time(passes, monkeypatch):
+    monkeypatch.setattr(sparse_convolution, "SMALLEST_PART", 8 * 42 * 42)
     (plain, fast), frames = encoders(), stacks("Pong", 42, count=26)
     expected = outcome(plain, lambda: plain(frames))
     with torch_threads(3):

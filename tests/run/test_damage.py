@@ -26,8 +26,7 @@ def originals(tmp_path_factory):
 
 
 @pytest.fixture
-def out(originals, tmp_path, monkeypatch):
-    monkeypatch.setattr("backtrail.report.curves.plot", lambda *arguments: None)
+def out(originals, tmp_path):
     return shutil.copytree(originals / "short", tmp_path / "run")
 
 

@@ -133,7 +133,6 @@ def written(tmp_path, monkeypatch):
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("backtrail.report.curves.plot", lambda *arguments: None)
     yield write
     forget()
 

@@ -14,6 +14,7 @@ def dqn(env="CartPole-v1", **settings):
     return bt.agents.DQN(*bt.spaces_of(env), **{**SMALL, **settings})
 
 
+@pytest.mark.draws_curve
 def test_a_run_folder_has_what_it_promises(tmp_path):
     result = train(agent := dqn(), "CartPole-v1", 500, n_envs=2, outdir=tmp_path, eval_interval=200, eval_episodes=3)
     header, *rows = (line.split("\t") for line in (tmp_path / "scores.txt").read_text().splitlines())

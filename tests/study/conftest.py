@@ -19,5 +19,4 @@ def trained(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(running, "run_jobs", run_jobs)
-    monkeypatch.setattr("backtrail.report.curves.plot", lambda *arguments: None)  # each run's curve.png
     return names
