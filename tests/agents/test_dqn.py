@@ -8,13 +8,15 @@ from gymnasium import spaces
 from torch import nn
 
 import backtrail as bt
+from tests.marks import thorough
 from tests.toys import SMALL, VECTOR, Counter, Cue, Fork, Sampled, statistic, train, weights
 
 SWITCHES = dict(double=True, dueling=True, n_step=3, prioritized=True, recurrent=True, memory_weight=0.4)
 OFF = dict(double=False, dueling=False, n_step=1, prioritized=False, recurrent=False, memory_weight=0)
+COMBINATIONS = [thorough(on) if n in (3, 4) else on for n in range(7) for on in itertools.combinations(SWITCHES, n)]
 
 
-@pytest.mark.parametrize("on", [on for n in range(7) for on in itertools.combinations(SWITCHES, n)], ids="+".join)
+@pytest.mark.parametrize("on", COMBINATIONS, ids="+".join)
 def test_every_combination_of_switches_learns(on, seed):
     """The reward comes just after the n-step return from the fork ends. Without a bootstrap, the values there are 0."""
     settings = {**SMALL, **OFF, **{name: SWITCHES[name] for name in on}}

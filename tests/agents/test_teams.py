@@ -8,6 +8,7 @@ from mpe2 import simple_speaker_listener_v4, simple_spread_v4
 import backtrail as bt
 from backtrail.agents import MADDPG, QMIX
 from backtrail.cli import main
+from tests.marks import thorough
 from tests.team_toys import SMALL, Leaving, MoveAndSpeak, Peek, Recall, Steady, TwoStep, Uneven
 from tests.toys import statistic, train, weights
 
@@ -34,7 +35,7 @@ def test_two_step_game_under_full_exploration(mixer, expected, seed):
     ("cls", "settings"),
     [
         (QMIX, FAST),
-        (QMIX, dict(FAST, share_weights=False)),
+        thorough(QMIX, dict(FAST, share_weights=False)),
         # An actor learns only once its critic has. At FAST's rate and width it has lost the cue by then.
         (MADDPG, dict(minibatch_size=32, replay_start_size=100, update_interval=8)),
     ],
@@ -51,7 +52,9 @@ def test_an_agent_reads_the_neighbours_that_were_chosen_for_it(mixer, seed):
     assert score(trained(QMIX, Peek, 1500, neighbours={"b": ["c"], "c": ["a"]}, **settings), Peek) < 0.5
 
 
-@pytest.mark.parametrize("settings", [{}, {"model_others": True}, {"model_others": True, "model_keys": ["speak"]}])
+@pytest.mark.parametrize(
+    "settings", [{}, thorough({"model_others": True}), {"model_others": True, "model_keys": ["speak"]}]
+)
 def test_rivals_with_box_and_dict_actions_each_learn_their_own_best(settings, seed):
     agent = trained(
         MADDPG, MoveAndSpeak, 4000, **dict(FAST, lr=2e-3, seed=seed), explorer="AdditiveGaussian(0.4)", **settings

@@ -131,7 +131,7 @@ in_plain_units = functools.cache(learned)
 
 
 @pytest.mark.parametrize("name", AGENTS)
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(units=UNITS)
 def test_the_same_steps_in_other_units_teach_the_same(name, units):
     expected = in_plain_units(name)

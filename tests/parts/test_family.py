@@ -12,6 +12,7 @@ from PIL import Image
 import backtrail as bt
 from backtrail.cli import main
 from backtrail.report.panel import RETURNS
+from tests.marks import thorough
 from tests.toys import SMALL, VECTOR, Counter, Cue, Masked, Sampled, statistic, train, two_layers, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
@@ -80,7 +81,9 @@ def test_all_at_once_obey_masks_and_resume_bit_identically(settings, tmp_path):
     assert statistic(whole, "n_updates") > 20 and torch.equal(weights(resumed), weights(whole))
 
 
-@pytest.mark.parametrize(("head", "recurrent", "cvar"), list(zip(HEADS, [False, True, False], [0.5, 1, 0.5])))
+@pytest.mark.parametrize(
+    ("head", "recurrent", "cvar"), [(HEADS[0], False, 0.5), thorough(HEADS[1], True, 1), (HEADS[2], False, 0.5)]
+)
 def test_an_export_gives_the_means_without_noise(head, recurrent, cvar, tmp_path):
     agent = bt.agents.Rainbow(*CARTPOLE, head=head, recurrent=recurrent, cvar=cvar, lr=0.02, **SMALL)
     train(agent, "CartPole-v1", 60, n_envs=2)

@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 
 import backtrail as bt
+from tests.marks import thorough
 from tests.toys import Target, two_layers
 
 
@@ -19,7 +20,8 @@ def exported(agent, path):
 
 
 @pytest.mark.parametrize(
-    ("core", "space"), [("lstm", spaces.Box(0, 255, (4, 84, 84), np.uint8)), ("gru", spaces.Discrete(4, start=3))]
+    ("core", "space"),
+    [("lstm", spaces.Box(0, 255, (4, 84, 84), np.uint8)), thorough("gru", spaces.Discrete(4, start=3))],
 )
 def test_a_recurrent_export_follows_the_agent_through_an_episode(core, space, tmp_path):
     agent = bt.agents.EVA(space, spaces.Discrete(3), recurrent=True, core=core, hidden_size=8, precision="fp32")

@@ -14,6 +14,7 @@ from torch import nn
 import backtrail as bt
 from backtrail.settings import q_presets
 from backtrail.storage import checkpoints, folder
+from tests.marks import thorough
 from tests.team_toys import SMALL as TEAM
 from tests.team_toys import MoveAndSpeak, Uneven
 from tests.toys import SMALL, Counter, Masked, Sampled, Target, statistic, train, weights
@@ -98,7 +99,7 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [thorough(x) if x in ("gaussian", "real-team") else x for x in CASES])
 def test_a_run_that_crashes_twice_ends_as_one_left_alone(case, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 4096)
     (make, env), settings = CASES[case], dict(n_envs=2, eval_interval=90, eval_episodes=2)
@@ -245,7 +246,7 @@ def test_an_environment_that_is_not_reproducible_is_named_and_the_run_goes_on(tm
 
 
 @pytest.mark.parametrize("during", ["step", "save", "evaluation"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [thorough(signal.SIGINT), signal.SIGTERM])
 def test_a_signal_saves_and_says_how_to_resume(during, number, tmp_path, monkeypatch):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
