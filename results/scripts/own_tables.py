@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from published_scores import ATARI_100K, DOPAMINE, DOPAMINE_AGENTS, IQMS, atari_100k
+from published_scores import ATARI_100K, CLEANRL_PPO, DOPAMINE, DOPAMINE_AGENTS, IQMS, atari_100k
 
 from backtrail.report.comparisons import AGGREGATES, human_scale
 from backtrail.report.groups import grouped, settings_of
@@ -80,6 +80,48 @@ def beside_dopamine(groups):
     return [Summary("Beside Dopamine's agents", note, ["Game", "Stochastic", "Curve's end", *DOPAMINE_AGENTS], rows)]
 
 
+def arms_of(groups):
+    return [(env, agent) for env in sorted(groups) for agent in sorted(groups[env])]
+
+
+def beside_cleanrl(groups):
+    rows = []
+    for env, panel in sorted(groups.items()):
+        (runs,) = panel.values()
+        ours = np.median([(run.last["mean"], final_score(run), run.y[-100:].mean()) for run in runs], 0)
+        rows.append([env, *(f"{score:,.0f}" for score in (*ours, CLEANRL_PPO[env]))])
+    note = "Ours are medians over seeds. CleanRL's are training returns, so our last 100 are the nearest measure."
+    header = ["Task", "Greedy", "Stochastic", "Last 100 training episodes", "CleanRL's PPO"]
+    return [Summary("Beside published scores", note, header, rows)]
+
+
+def sb3_runs(agent, env):
+    """Stable-Baselines3's greedy evaluations, which sb3_runs.py wrote."""
+    folder = Path(__file__).parents[1] / f"mujoco-100k/sb3/{agent}-{env}"
+    return read_runs(folder) if folder.exists() else []
+
+
+def beside_sb3(groups):
+    rows = []
+    for env, agent in arms_of(groups):
+        ours = [run.evaluations for run in groups[env][agent]]
+        sides = {"Backtrail": [x["mean"] for x in ours], "Stable-Baselines3": [x.y for x in sb3_runs(agent, env)]}
+        for library, scores in sides.items():
+            cells = [f"{score:,.0f}" for score in np.median(scores, 0)] if scores else []
+            rows.append([env, agent, library, *cells, *[None] * (len(ours[0]["steps"]) - len(cells))])
+    header = ["Task", "Agent", "Library", *(f"{step:,.0f}" for step in ours[0]["steps"])]
+    return [Summary("Greedy scores by step", "Means of 5 episodes. A dash was not run.", header, rows)]
+
+
+def medians(groups):
+    rows = []
+    for env, agent in arms_of(groups):
+        scores = [run.last["mean"] for run in groups[env][agent]]
+        rows.append([env, agent, len(scores), *(f"{f(scores):,.4g}" for f in (np.median, min, max))])
+    header = ["Task", "Agent", "Seeds", "Median", "Lowest", "Highest"]
+    return [Summary("Greedy scores over seeds", "Each run's last evaluation.", header, rows)]
+
+
 def each_seed(groups):
     runs = [run for panel in groups.values() for runs in panel.values() for run in runs]
     rows = [[settings_of(run)["seed"], *(f"{run.last[x]:.1f}" for x in ("mean", "stochastic_mean"))] for run in runs]
@@ -108,4 +150,5 @@ BY_STUDY = dict(
     long=beside_dopamine,
     pong=each_seed,
     planning=milestones,
-)
+    mujoco=beside_cleanrl,
+) | {"mujoco-100k": beside_sb3, "on-policy": medians}

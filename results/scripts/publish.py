@@ -6,11 +6,12 @@ python results/scripts/publish.py --train NAME ...    first train the study in r
 
 import argparse
 import json
+import math
 import shutil
 from pathlib import Path
 
 import own_tables
-from published_scores import MARKS
+from published_scores import CLEANRL_PPO, MARKS
 
 import backtrail as bt
 from backtrail.report.groups import grouped
@@ -21,7 +22,7 @@ from backtrail.report.tables import Summary, as_markdown
 RESULTS, TRAINED = Path(__file__).parents[1], Path("runs")
 STUDIES = sorted(path.parent.name for path in RESULTS.glob("*/*.toml"))
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
-LARGEST_LOG = 60_000  # bytes; a run whose episodes.csv is longer is published with its evaluations alone
+LARGEST = {"scores.txt": math.inf, "episodes.csv": 100_000, "statistics.csv": 20_000}  # bytes that are published
 
 
 def train(study):
@@ -32,9 +33,9 @@ def train(study):
     shutil.rmtree(published, ignore_errors=True)
     for run in result.finished:
         (folder := published / run.parent.name / run.name).mkdir(parents=True)
-        for log in (run / name for name in ("scores.txt", "episodes.csv", "statistics.csv")):
-            if log.name == "scores.txt" or log.stat().st_size < LARGEST_LOG:
-                shutil.copy(log, folder)
+        for name, largest in LARGEST.items():
+            if (run / name).stat().st_size < largest:
+                shutil.copy(run / name, folder)
         config = json.loads((run / "config.json").read_text())
         for start in (config["provenance"], *config["provenance"].get("resumed", ())):
             start.pop("command", None)  # it holds one machine's paths
@@ -68,6 +69,12 @@ def draw(study):
         bt.plot(arms, home / "by-time.png", x="time")
         for axes in figure.axes:
             mark_published(axes)
+    if study == "mujoco":
+        for axes in figure.axes:
+            axes.axhline(score := CLEANRL_PPO[axes.get_title()], color="0.3", linestyle=":", linewidth=1)
+            axes.annotate(
+                "CleanRL", (1, score), (-3, -10), ("axes fraction", "data"), "offset points", ha="right", size=8
+            )
     if study == "planning-atari":
         bt.plot(arms, home / "aggregates.png", kind="aggregates")
     figure.savefig(home / "curves.png", dpi=200 if figure.is_printed else "figure")

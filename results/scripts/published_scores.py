@@ -52,3 +52,7 @@ MARKS = {
     "Dopamine DQN": (250_000, {"Pong": -20.2, "Breakout": 1.8, "Boxing": -1.6}),
     **{name: (100_000, atari_100k(name)) for name in ("DrQ(ε)", "SPR")},
 }
+
+
+# The training returns of CleanRL's PPO after 1,000,000 steps (Huang et al. 2022), on earlier versions of the tasks.
+CLEANRL_PPO = {"HalfCheetah-v5": 1443, "Hopper-v5": 2383, "Walker2d-v5": 2288}
