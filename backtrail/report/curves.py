@@ -150,7 +150,8 @@ def _draw_evaluations(axes: Axes, runs: list[Run], policy: str, look: dict[str, 
     for xs, means, spreads in (np.array(some).T for some in by_step.values()):
         own = means[0], *t_interval(means[0], spreads[0], runs[0].eval_episodes)
         estimate = centre_interval(means, centre) if runs[1:] else own
-        points.append((xs.mean(), *estimate, *(means if len(means) == 2 else estimate[1:])))
+        is_too_wide = len(means) == 2 or (not runs[1:] and runs[0].eval_episodes < 5)
+        points.append((xs.mean(), *estimate, *((means.min(), means.max()) if is_too_wide else estimate[1:])))
     if points:
         x, middle, low, high, *extremes = np.array(points).T
         with _growing_to(axes, x, np.array([middle, *extremes])):
@@ -160,7 +161,7 @@ def _draw_evaluations(axes: Axes, runs: list[Run], policy: str, look: dict[str, 
 
 @contextlib.contextmanager
 def _growing_to(axes: Axes, x: np.ndarray, scores: np.ndarray) -> Iterator[None]:
-    """The panel grows to hold just these scores. An interval over two runs is left out, or it would flatten lines."""
+    """The panel grows to hold just these scores. An interval over very few is left out, or it would flatten lines."""
     limits = axes.dataLim.frozen()
     yield
     axes.dataLim.set(limits)

@@ -95,22 +95,13 @@ def beside_cleanrl(groups):
     return [Summary("Beside published scores", note, header, rows)]
 
 
-def sb3_runs(agent, env):
-    """Stable-Baselines3's greedy evaluations, which sb3_runs.py wrote."""
-    folder = Path(__file__).parents[1] / f"mujoco-100k/sb3/{agent}-{env}"
-    return read_runs(folder) if folder.exists() else []
-
-
-def beside_sb3(groups):
+def by_step(groups):
     rows = []
     for env, agent in arms_of(groups):
-        ours = [run.evaluations for run in groups[env][agent]]
-        sides = {"Backtrail": [x["mean"] for x in ours], "Stable-Baselines3": [x.y for x in sb3_runs(agent, env)]}
-        for library, scores in sides.items():
-            cells = [f"{score:,.0f}" for score in np.median(scores, 0)] if scores else []
-            rows.append([env, agent, library, *cells, *[None] * (len(ours[0]["steps"]) - len(cells))])
-    header = ["Task", "Agent", "Library", *(f"{step:,.0f}" for step in ours[0]["steps"])]
-    return [Summary("Greedy scores by step", "Means of 5 episodes. A dash was not run.", header, rows)]
+        (run,) = groups[env][agent]
+        rows.append([env, agent, *(f"{score:,.0f}" for score in run.evaluations["mean"])])
+    header = ["Task", "Agent", *(f"{step:,.0f}" for step in run.evaluations["steps"])]
+    return [Summary("Greedy scores by step", f"Means of {run.eval_episodes} episodes.", header, rows)]
 
 
 def medians(groups):
@@ -151,4 +142,4 @@ BY_STUDY = dict(
     pong=each_seed,
     planning=milestones,
     mujoco=beside_cleanrl,
-) | {"mujoco-100k": beside_sb3, "on-policy": medians}
+) | {"mujoco-100k": by_step, "policies-pong": by_step, "on-policy": medians}

@@ -63,8 +63,10 @@ def page(title, arguments, summaries):
 def draw(study):
     home = RESULTS / study
     arms = [arm for arm in sorted(home.glob("runs/*")) if not any(game in arm.name.lower() for game in NOT_DRAWN)]
+    arms += sorted(RESULTS.glob("pong/runs/*")) * (study == "policies-pong")  # DQN
     y = "return" if any(home.glob("runs/*/*/episodes.csv")) else "mean"
-    figure = bt.plot(arms, y=y, width="page" if len(grouped(read_runs(arms))) > 4 else None)
+    is_crowded = len(grouped(read_runs(arms))) > 4 or study == "policies-pong"
+    figure = bt.plot(arms, y=y, width="page" if is_crowded else None)
     if study == "planning":
         bt.plot(arms, home / "by-time.png", x="time")
         for axes in figure.axes:

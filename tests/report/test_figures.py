@@ -164,3 +164,11 @@ def test_what_cannot_be_plotted_is_named(tmp_path):
         bt.plot(tmp_path, width="wide")
     with pytest.raises(ValueError, match="is one of the logs"):
         bt.plot(tmp_path, csv=tmp_path / "a/episodes.csv")
+
+
+@pytest.mark.parametrize(("episodes", "top"), [(2, 3), (5, 4.48)])
+def test_an_interval_over_very_few_episodes_does_not_flatten_the_curve(episodes, top, tmp_path):
+    """The greedy evaluation is 2 with a deviation of 2, so its interval reaches 20 or 4.48."""
+    write_run(tmp_path / "run", [0, 1, 3], score=1, run={"eval_episodes": episodes})
+    (axes,) = bt.plot(tmp_path / "run", window=1).axes
+    assert axes.dataLim.y1 == pytest.approx(top, abs=0.01)
