@@ -22,7 +22,7 @@ from backtrail.report.tables import Summary, as_markdown
 RESULTS, TRAINED = Path(__file__).parents[1], Path("runs")
 STUDIES = sorted(path.parent.name for path in RESULTS.glob("*/*.toml"))
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
-LARGEST = {"scores.txt": math.inf, "episodes.csv": 100_000, "statistics.csv": 20_000}  # bytes that are published
+LARGEST = {"scores.txt": math.inf, "episodes.csv": 150_000, "statistics.csv": 20_000}  # bytes that are published
 
 
 def train(study):
