@@ -87,7 +87,13 @@ def agent_table(title, cls, recurrent_too):
             for name in ("Atari", "Vectors", "Paper")
         }
     agents = {name: cls(space, spaces.Discrete(2), **more) for name, (space, more) in kinds.items()}
-    more = [("model", [agent.model_given for agent in agents.values()], "small, pooled, nature, impala, or your own.")]
+    more = [
+        (
+            "model",
+            [agent.model_given for agent in agents.values()],
+            "small, pooled, pooled84, nature, impala, or your own.",
+        )
+    ]
     if recurrent_too:
         short = [agent.description()["explorer"].replace("EpsilonGreedy", "") for agent in agents.values()]
         more.append(

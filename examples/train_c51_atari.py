@@ -12,7 +12,8 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/c51")
 args = parser.parse_args()
 
-agent = bt.agents.CategoricalDQN(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed)
+colour = args.preset == "quick"
+agent = bt.agents.CategoricalDQN(*bt.spaces_of(args.env, colour=colour), preset=args.preset, seed=args.seed)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")
-bt.plot_returns(agent, bt.make_env(args.env).reset()[0][0], f"{args.out}/returns.png")
+bt.plot_returns(agent, bt.make_env(args.env, colour=colour).reset()[0][0], f"{args.out}/returns.png")

@@ -15,6 +15,6 @@ args = parser.parse_args()
 
 core = {"recurrent": True, "double": True} if args.recurrent else {}
 published = {"memory_weight": args.memory_weight, "planning": {"method": "trajectories"}}
-agent = bt.agents.EVA(*bt.spaces_of(args.env), seed=args.seed, **published, **core)
+agent = bt.agents.EVA(*bt.spaces_of(args.env, colour=True), seed=args.seed, **published, **core)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(result.stochastic)

@@ -17,7 +17,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/recurrent-dqn")
 args = parser.parse_args()
 
-screen = {"flicker": args.flicker, "frame_stack": args.frame_stack}
+screen = {"flicker": args.flicker, "frame_stack": args.frame_stack, "colour": True}
 agent = bt.agents.RecurrentDQN(*bt.spaces_of(args.env, **screen), core=args.core, seed=args.seed)
 result = bt.train(agent, args.env, args.steps, outdir=args.out, **screen)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

@@ -31,7 +31,7 @@ from backtrail.nn.heads import made_noisy, start_as_published
 from backtrail.nn.network import ComposedNetwork, Network
 from backtrail.nn.noise import Noise
 from backtrail.nn.seeding import SeededWeights
-from backtrail.nn.torsos import SMALL_FRAME, SMALL_FROM, BuiltinTorso, pixel_inputs, use_fast_paths, width_of_images
+from backtrail.nn.torsos import SIDES, SMALL_FROM, BuiltinTorso, pixel_inputs, use_fast_paths, width_of_images
 from backtrail.nn.units import Standardiser, Units
 from backtrail.parts import Prioritized, Step, Uniform
 from backtrail.parts.samplers import OwnSampler
@@ -70,10 +70,10 @@ def layout_for(plan: Blueprint) -> ObservationLayout:
         return ObservationLayout(space, for_builtin=False, read_as=read_as)
     require_choice("model", model, MODELS, " or a torch.nn.Module")
     resized = functools.partial(ObservationLayout, space, read_as=read_as, fine_resize=plan.settings.fine_resize)
-    if model in ("small", "pooled"):
-        layout = resized(frame_size=SMALL_FRAME, resize_from=SMALL_FROM)
-        if model == "pooled" and width_of_images(layout) < SMALL_FROM:
-            raise UsageError(f"model='pooled' reads images from {SMALL_FROM} pixels, not {space}. Leave model out.")
+    if model in SIDES:
+        layout = resized(frame_size=SIDES[model], resize_from=SMALL_FROM)
+        if model != "small" and width_of_images(layout) < SMALL_FROM:
+            raise UsageError(f"model={model!r} reads images from {SMALL_FROM} pixels, not {space}. Leave model out.")
         return layout
     layout = resized(frame_size=84, resize_from=0 if model == "nature" else 85)
     if not layout.has_images:
@@ -167,10 +167,10 @@ def learner_basics(
     return network, GradientStep(network.model, [*extra, *parts.parameters()], plan.settings, plan.clock, *own), added
 
 
-def augmentation_of(parts: Parts, layout: ObservationLayout, network: Network) -> Augmentation:
+def augmentation_of(parts: Parts, layout: ObservationLayout, network: Network, fast_paths: bool) -> Augmentation:
     if parts.of("augment") and not layout.has_images:
         raise UsageError(f"augment changes pixels, but the observation is {layout}. Leave it out.")
-    return Augmentation(parts.with_streams("augment"), layout.leaves, pixel_inputs(network))
+    return Augmentation(parts.with_streams("augment"), layout.leaves, pixel_inputs(network), fast_paths)
 
 
 def sampler_of(parts: Parts, context: Context) -> Any:
@@ -212,6 +212,7 @@ def _store(settings: Any, device: torch.device, codec: Codec, notes: Notes, lane
         {"illegal": ((0 if codec.continuous else codec.size,), bool), **notes.store_columns()},
         action=((codec.size,), np.float32) if codec.continuous else ((), np.int32),
         frame_stack=settings.frame_stack,
+        chroma=[leaf.chroma for leaf in codec.layout.leaves],
         device=device if settings.replay_on_device else None,
     )
     store.clip_previous_reward = settings.clip_rewards

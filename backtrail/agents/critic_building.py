@@ -56,7 +56,7 @@ def build_loop(
     network = _network(plan, codec, outputs, modules)
     context = building.context_of(plan, network, parts)
     basics = building.learner_basics(plan, context, parts)
-    augmentation = building.augmentation_of(parts, codec.layout, network)
+    augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
     is_warming_up = functools.partial(_is_warming_up, settings.replay_start_size, basics[1])
     training = as_explorer(plan.choices["explorer"], codec.continuous) if "explorer" in plan.choices else stochastic
     if isinstance(training, AdditiveGaussian) and np.shape(training.scale) not in ((), (1,), (codec.size,)):

@@ -30,10 +30,10 @@ from backtrail.settings.q_presets import resolve_q
 class DQN(OffPolicyAgent):
     """Deep Q-learning for an `observation_space` and a discrete `action_space`. It takes every one of the `settings`.
 
-    What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "nature", "impala", your own
-    `torch.nn.Module`, or `bt.nn.Torso(module)`. `explorer`, `optimizer` and `lr_scheduler` replace the built-in ones.
-    `head`, `target`, `sampler`, `reward` and `planner` each take a part, and `augment`, `auxiliary`, `periodic`,
-    `columns` and `relabel` a list of them: instances, or text such as "Quantile(32)".
+    What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "pooled84", "nature",
+    "impala", your own `torch.nn.Module`, or `bt.nn.Torso(module)`. `explorer`, `optimizer` and `lr_scheduler` replace
+    the built-in ones. `head`, `target`, `sampler`, `reward` and `planner` each take a part, and `augment`, `auxiliary`,
+    `periodic`, `columns` and `relabel` a list of them: instances, or text such as "Quantile(32)".
     """
 
     name, presets, settings_type = "dqn", (*PRESETS, *SCREEN_PRESETS), QSettings

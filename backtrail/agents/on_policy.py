@@ -70,7 +70,7 @@ def build_on_policy(
     with SeededWeights(derive_seed(settings.seed, "baseline")):
         extras = make_extras(network, layout, size if codec.continuous and not reader.has_spread else 0).to(plan.device)
     basics = building.learner_basics(plan, building.context_of(plan, network, parts), parts, extras.parameters())
-    augmentation = building.augmentation_of(parts, layout, network)
+    augmentation = building.augmentation_of(parts, layout, network, settings.optimization.fast_paths)
     return OnPolicyLoop(
         settings=settings,
         clock=plan.clock,

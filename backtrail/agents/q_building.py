@@ -58,7 +58,7 @@ def build_q(plan: Blueprint) -> OffPolicyLoop:
         is_ahead = not chosen["planner"]
         target = Taught(target, advisor.planner.targets, valuation, type(target) is NStep, teaches_ahead=is_ahead)
         is_fixed &= is_ahead
-    augmentation = building.augmentation_of(parts, codec.layout, network)
+    augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
     learner = (DenseQLearner if is_plain and network.dense else CapturedQLearner if is_fixed else QLearner)(
         *basics, valuation, target, augmentation, parts.streams["learner"]
     )

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from backtrail.base.errors import NonFiniteError, UsageError
 from backtrail.base.images import resize
-from backtrail.base.spaces import SUPPORTED, Codes, is_atari_screen
+from backtrail.base.spaces import SUPPORTED, Codes, ColourStack, is_atari_screen
 
 MASK_KEY = "action_mask"
 Path = tuple[str | int, ...]
@@ -36,6 +36,7 @@ class Leaf:
     channels_last: bool = False  # whether the channel axis must move to the front
     sizes: Any = None  # for categories: how many values each entry takes, and the first of them
     start: Any = None
+    chroma: int = 0  # the last planes, which are no part of a stack of frames
 
     def channels_first(self, images: Batch) -> Batch:
         """Images [B, *given_shape] as [B, C, H, W]. A stack of colour frames has the channels of each in turn."""
@@ -61,7 +62,7 @@ class Leaf:
             flattened = f" (flattened from {size})" if len(self.given_shape) > 1 else ""
             return f"a vector of {math.prod(self.shape)}{flattened}{scaled}"
         if len(self.shape) != 3 or self.shape == self.given_shape:
-            return f"an image of {size}{scaled}"
+            return f"an image of {size}{' in colour' * bool(self.chroma)}{scaled}"
         return "an image of {} channel{}, {}x{} (from {}){}".format(
             self.shape[0], "s" * (self.shape[0] > 1), *self.shape[1:], size, scaled
         )
@@ -200,7 +201,8 @@ def _leaves(space: spaces.Space, path: Path, read_as: ReadAs, codes: bool) -> It
         high = float(space.high.max()) if isinstance(space, spaces.Box) else 1.0
         is_image = _is_image(space, read_as)
         scale = 255.0 if high == 255 and (is_image or _is_image(space, "shape") or given == np.uint8) else 1.0
-        yield Leaf(path, "image" if is_image else "vector", shape, shape, dtype, scale)
+        chroma = space.CHROMA if isinstance(space, ColourStack) else 0
+        yield Leaf(path, "image" if is_image else "vector", shape, shape, dtype, scale, chroma=chroma)
     else:
         raise UsageError(f"Backtrail has no network for the observation space {space}. Wrap it as a {SUPPORTED}.")
 
@@ -249,9 +251,10 @@ def _as_array(leaf: Leaf, column: Any, resized_ok: bool) -> np.ndarray:
     except ValueError:  # rows of different shapes
         shape = next(np.shape(row) for row in column if np.shape(row) != leaf.given_shape)
     if shape != leaf.given_shape and not (resized_ok and shape == leaf.resized_shape):
+        fix = "Make the game with colour=True" if leaf.chroma else "Correct the space"
         raise UsageError(
             f"Each observation{_name(leaf.path)} has shape {shape}, but the observation space says "
-            f"{leaf.given_shape}. Correct the space, or check that batch_act gets a batch and act a single one."
+            f"{leaf.given_shape}. {fix}, or check that batch_act gets a batch and act a single one."
         )
     if array.dtype.kind in "biuf":
         return array

@@ -32,6 +32,16 @@ class Codes(spaces.Box):
         return self.np_random.integers(self.sizes, size=self.shape, dtype=np.uint8)
 
 
+class ColourStack(spaces.Box):
+    """Bytes [frames + 2, height, width]: grey frames, oldest first, and then the newest one's two planes of chroma."""
+
+    CHROMA = 2
+
+    def __init__(self, frames: int, height: int, width: int) -> None:
+        super().__init__(0, 255, (frames + self.CHROMA, height, width), np.uint8)
+        self.frames = frames
+
+
 def modernise(space: Any) -> spaces.Space:
     """The same space as a Gymnasium object, whether it came from Gymnasium or from old Gym."""
     return space if isinstance(space, spaces.Space) else from_json(to_json(space))
@@ -83,6 +93,8 @@ def is_atari_screen(space: spaces.Space) -> bool:
     """
     if "from_atari" in vars(space):
         return vars(space)["from_atari"]
+    if isinstance(space, ColourStack):
+        return True
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
         return False
     sides = [side for side in space.shape if side > 16]
@@ -97,7 +109,8 @@ def to_json(space: Any) -> dict[str, Any]:
     if "Box" in kinds:
         bounds = {name: _bound(getattr(space, name)) for name in ("low", "high")}
         codes = {"codes": space.sizes} if isinstance(space, Codes) else {}
-        return {"type": "Box", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name, **bounds, **codes}
+        more = {"colour": True} if isinstance(space, ColourStack) else codes
+        return {"type": "Box", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name, **bounds, **more}
     if "Discrete" in kinds:
         return {"type": "Discrete", "n": int(space.n), "start": int(getattr(space, "start", 0))}
     if "MultiDiscrete" in kinds:
@@ -119,6 +132,8 @@ def from_json(data: dict[str, Any]) -> Any:
             return TeamSpaces([(name, from_json(part)) for name, part in data["spaces"]], state)
         case "Box" if "codes" in data:
             return Codes(data["shape"], data["codes"])
+        case "Box" if "colour" in data:
+            return ColourStack(data["shape"][0] - ColourStack.CHROMA, *data["shape"][1:])
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (np.broadcast_to(np.array(data[name], object).astype(dtype), shape) for name in ("low", "high"))

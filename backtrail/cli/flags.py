@@ -67,7 +67,7 @@ def flags_of(cls: type, prefix: str = "") -> Iterator[click.Option]:
         flag, name = (prefix + field.name).replace("_", "-"), prefix.replace(".", "__") + field.name
         options, about = options_of(hints_of(cls)[field.name]), field.metadata["about"]
         kinds = {typing.get_origin(option) or option for option in options}
-        if options == (bool,):
+        if bool in options:
             yield click.Option([f"--{flag}/--no-{flag}", name], default=None, help=about)
         elif dict in kinds:
             yield click.Option([f"--{flag}", name], type=_Dict(), help=about)

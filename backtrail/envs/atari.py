@@ -11,7 +11,9 @@ from ale_py.vector_env import AtariVectorEnv
 from backtrail.base.errors import UsageError
 from backtrail.base.images import resize
 from backtrail.base.seeding import stream
+from backtrail.base.spaces import ColourStack
 from backtrail.envs.base import Envs, Info, Seeds, Step
+from backtrail.envs.colour import luma_and_chroma
 from backtrail.envs.games import Rules
 from backtrail.envs.games import find_game as find_game
 from backtrail.envs.local import GymEnvs
@@ -40,17 +42,28 @@ def vector_emulator(rom: str, rules: Rules, n_envs: int, **picture: Any) -> Atar
 
 
 class AtariEnvs(Envs):
-    """Standard 84×84 grey frames. Rewards are unclipped, and an episode is a whole game unless the rules say not."""
+    """Standard 84×84 frames. Rewards are unclipped, and an episode is a whole game unless the rules say not."""
 
     reseed_after = RESEED_AFTER
     truncation_is_a_cap = is_atari = True
 
     def __init__(
-        self, rom: str, rules: Rules, n_envs: int, seed: int | None, flicker: float, frame_stack: int, threads: int
+        self,
+        rom: str,
+        rules: Rules,
+        n_envs: int,
+        seed: int | None,
+        flicker: float,
+        frame_stack: int,
+        threads: int,
+        colour: bool = False,
     ) -> None:
-        self._ale = vector_emulator(rom, rules, n_envs, num_threads=min(threads, n_envs), stack_num=frame_stack)
-        super().__init__(n_envs, self._ale.single_observation_space, self._ale.single_action_space, seed)
+        picture = dict(stack_num=1 if colour else frame_stack, grayscale=not colour)
+        self._ale = vector_emulator(rom, rules, n_envs, num_threads=min(threads, n_envs), **picture)
+        space = ColourStack(frame_stack, SIDE, SIDE) if colour else self._ale.single_observation_space
+        super().__init__(n_envs, space, self._ale.single_action_space, seed)
         self.rom, self.rules, self._flicker = rom, rules, flicker
+        self._stacks = np.zeros((n_envs, *space.shape), np.uint8) if isinstance(space, ColourStack) else None
         self._blank = np.zeros((n_envs, frame_stack), bool)
         self._rngs = [np.random.default_rng() for _ in range(n_envs)]
 
@@ -62,7 +75,7 @@ class AtariEnvs(Envs):
         if len(lanes):
             numbers = np.array([-1 if seeds[lane] is None else seeds[lane] for lane in lanes])
             obs, info = self._ale.reset(seed=numbers, options={"reset_mask": mask})
-            self._latest = self._flickered(obs, lanes), info
+            self._latest = self._flickered(self._stacked(obs, lanes, begin=True), lanes), info
         return self._latest
 
     def _send(self, actions: np.ndarray) -> None:
@@ -72,15 +85,25 @@ class AtariEnvs(Envs):
         obs, reward, terminated, truncated, info = self._ale.recv()
         if self.rules.episodic_life:
             terminated = terminated | (info["lives"] < self._latest[1]["lives"])
-        self._latest = self._flickered(obs, np.arange(self.num_envs)), info
+        lanes = np.arange(self.num_envs)
+        self._latest = self._flickered(self._stacked(obs, lanes, begin=False), lanes), info
         return self._latest[0], reward, terminated, truncated, info
+
+    def _stacked(self, obs: np.ndarray, advanced: np.ndarray, begin: bool) -> np.ndarray:
+        """The emulator stacks grey frames itself, and pads a game's first stack with zeros as this does."""
+        if self._stacks is None:
+            return obs
+        self._stacks[advanced, :-3] = 0 if begin else self._stacks[advanced, 1:-2]
+        self._stacks[advanced, -3:] = luma_and_chroma(np.moveaxis(obs[advanced, 0], -1, 1))
+        return self._stacks.copy()
 
     def _flickered(self, obs: np.ndarray, advanced: np.ndarray) -> np.ndarray:
         """A frame that was blank stays blank as it moves down the stack."""
         if self._flicker:
             self._blank[advanced, :-1] = self._blank[advanced, 1:]
             self._blank[advanced, -1] = [self._rngs[lane].random() < self._flicker for lane in advanced]
-            obs[self._blank] = 0
+            frames = self._blank.shape[1]
+            obs[:, :frames][self._blank] = obs[self._blank[:, -1], frames:] = 0
         return obs
 
     def close_extras(self, **kwargs: object) -> None:
@@ -110,9 +133,9 @@ class RawGame(AtariEnv):
 
 
 class SingleGame(RawGame):
-    """One 84×84 grey frame a step, made as the vector emulator makes it."""
+    """One 84×84 frame a step, made as the vector emulator makes it. In `colour` it is luma and chroma."""
 
-    def __init__(self, rom: str, rules: Rules) -> None:
+    def __init__(self, rom: str, rules: Rules, colour: bool = False) -> None:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         super().__init__(
             rom,
@@ -125,9 +148,9 @@ class SingleGame(RawGame):
             max_num_frames_per_episode=rules.max_num_frames_per_episode,
             render_mode="rgb_array",
         )
-        gymnasium.utils.EzPickle.__init__(self, rom, rules)
-        self.rules = rules
-        self.observation_space = gymnasium.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
+        gymnasium.utils.EzPickle.__init__(self, rom, rules, colour)
+        self.rules, self.colour = rules, colour
+        self.observation_space = gymnasium.spaces.Box(0, 255, (3,) * colour + (SIDE, SIDE), np.uint8)
         self._actions = [getattr(ale_py.Action, name) for name in self.get_action_meanings()]
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Any]:
@@ -139,7 +162,7 @@ class SingleGame(RawGame):
             self.ale.act(ale_py.Action.NOOP)
             if self.ale.game_over():
                 self.ale.reset_game()
-        return resize(self.ale.getScreenGrayscale(), SIDE), self._info()
+        return self._frame(self._screen()), self._info()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, Any]:
         skip, lives = self.rules.frameskip, self.ale.lives()
@@ -148,12 +171,18 @@ class SingleGame(RawGame):
         for left in reversed(range(frames)):
             reward += self.ale.act(self._actions[action])
             if left < 2:  # some sprites are drawn on every other frame only
-                screens.append(self.ale.getScreenGrayscale())
+                screens.append(self._screen())
         terminated = self.ale.game_over(with_truncation=False) or (
             self.rules.episodic_life and self.ale.lives() < lives
         )
         truncated = self.ale.game_truncated() and not terminated
-        return resize(np.maximum(screens[0], screens[-1]), SIDE), reward, terminated, truncated, self._info()
+        return self._frame(np.maximum(screens[0], screens[-1])), reward, terminated, truncated, self._info()
+
+    def _screen(self) -> np.ndarray:
+        return np.moveaxis(self.ale.getScreenRGB(), -1, 0) if self.colour else self.ale.getScreenGrayscale()
+
+    def _frame(self, screen: np.ndarray) -> np.ndarray:
+        return luma_and_chroma(resize(screen, SIDE)) if self.colour else resize(screen, SIDE)
 
     def _info(self) -> Info:
         frames = {"frame_number": self.ale.getFrameNumber(), "episode_frame_number": self.ale.getEpisodeFrameNumber()}

@@ -18,10 +18,10 @@ from backtrail.compat.old_gym import CurrentApi, as_gymnasium
 from backtrail.compat.pettingzoo import OneTeam
 from backtrail.envs.atari import AtariEnvs, RawGame, SingleAtariEnvs, SingleGame
 from backtrail.envs.base import Envs
+from backtrail.envs.colour import in_colour_stacks
 from backtrail.envs.games import Game, find_game, kwargs_of, rules_of
 from backtrail.envs.local import GymEnvs, make_all
-from backtrail.envs.names import is_atari as is_atari
-from backtrail.envs.names import maker_of
+from backtrail.envs.names import is_atari, maker_of
 from backtrail.envs.names import resolve as resolve
 from backtrail.envs.ready import ReadyEnvs
 from backtrail.envs.teams import TeamEnvs
@@ -35,7 +35,8 @@ def make_env(env: Any, n_envs: int | None = None, seed: int = 0, **options: Any)
 
     `env` is a Gymnasium id, an Atari game's name, a team such as `"mpe2/simple_spread_v4"`, `"module:Name"`, a class
     or function that makes one environment, one environment, or a ready vector environment. `seed` is that of the
-    first reset. The `options` are `env_kwargs`, `wrappers`, `sticky`, `flicker`, `frame_stack` and `subprocess`.
+    first reset. The `options` are `env_kwargs`, `wrappers`, `sticky`, `flicker`, `frame_stack`, `colour` and
+    `subprocess`.
     """
     EvalSettings(n_envs=n_envs, seed=seed)  # checks both
     return open_envs(env, n_envs, seed, EnvSettings(**options), usable_cores())
@@ -72,9 +73,16 @@ def size_of(env: object) -> int | None:
     return getattr(env, "num_envs", 1) if is_instance(env) else None
 
 
+def is_preprocessed(env: object, options: EnvSettings) -> bool:
+    """Whether this is an Atari game whose frames are resized and stacked here."""
+    return is_atari(env) and "obs_type" not in (options.env_kwargs or {})
+
+
 def open_envs(env: Any, n_envs: int | None, seed: int, options: EnvSettings, threads: int) -> Envs:
     env = resolve(env)
     options = options.updated({"wrappers": [as_wrapper(wrapper) for wrapper in options.wrappers or ()]})
+    if options.colour and not is_preprocessed(env, options):
+        raise UsageError("colour is for Atari games given by name, with no obs_type. Leave it out.")
     if isinstance(env, str) and (game := find_game(env)):
         return _open_game(env, game, n_envs or 1, seed, options, threads)
     if options.sticky:
@@ -98,16 +106,17 @@ def _open_game(name: str, game: Game, n_envs: int, seed: int, options: EnvSettin
         kwargs = {"max_num_frames_per_episode": 108_000, "render_mode": "rgb_array", **kwargs}
         make = functools.partial(_made_and_wrapped, name, functools.partial(RawGame, game.rom), kwargs, options)
     else:
-        rules, frames = rules_of(kwargs), options.frame_stack or 4
+        rules, frames, colour = rules_of(kwargs), options.frame_stack or 4, bool(options.colour)
         if rules.suit_vector_emulator and not options.wrappers:
-            return AtariEnvs(game.rom, rules, n_envs, seed, options.flicker, frames, threads)
-        make = functools.partial(_stacked_game, functools.partial(SingleGame, game.rom, rules), options, frames)
+            return AtariEnvs(game.rom, rules, n_envs, seed, options.flicker, frames, threads, colour)
+        make = functools.partial(_stacked_game, functools.partial(SingleGame, game.rom, rules, colour), options, frames)
     return SingleAtariEnvs(make_all(make, n_envs, options.subprocess, seed), seed)
 
 
 def _stacked_game(make: Callable[[], gymnasium.Env], options: EnvSettings, frames: int) -> gymnasium.Env:
     env = _wrapped(make(), options.updated({"frame_stack": None}))
-    return gymnasium.wrappers.FrameStackObservation(env, frames, padding_type="zero")  # as the vector emulator pads
+    env = gymnasium.wrappers.FrameStackObservation(env, frames, padding_type="zero")  # as the vector emulator pads
+    return in_colour_stacks(env) if options.colour else env
 
 
 def _take_live(env: Any, n_envs: int | None, seed: int, options: EnvSettings) -> Envs:

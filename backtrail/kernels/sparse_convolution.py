@@ -43,7 +43,7 @@ def convolve(
 ) -> tuple[Tensor, int] | None:
     """What the first few `modules` make of `(frames - centre) * gain`, channels-last, and how many they are.
 
-    `frames` [B, C, H, W] are bytes or floats. Returns None where PyTorch must run the modules, or would be as fast.
+    `frames` [B, C, H, W] are bytes, int16 or floats. Returns None where PyTorch must run the modules, or is as fast.
     """
     if not _is_readable(frames, centre):
         return None
@@ -68,7 +68,7 @@ def convolve(
 
 def _is_readable(frames: Tensor, centre: Tensor | None) -> bool:
     """The loops check no bounds, so shapes are checked here and in `_leading`. PyTorch is left to name a misfit."""
-    if not is_plain_data(frames) or frames.ndim != 4 or frames.dtype not in (torch.uint8, torch.float32):
+    if not is_plain_data(frames) or frames.ndim != 4 or frames.dtype not in (torch.uint8, torch.int16, torch.float32):
         return False
     batch, *shape = frames.shape
     if batch < 2 or min(shape[1:]) < SMALLEST_SIDE:

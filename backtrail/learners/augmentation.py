@@ -9,6 +9,7 @@ from torch import Tensor
 
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import Leaf
+from backtrail.kernels.hooks import is_plain_data
 from backtrail.nn.device import upload
 from backtrail.nn.network import Obs
 from backtrail.nn.torsos import Pixels
@@ -26,10 +27,11 @@ class Augmentation(NamedTuple):
     parts: Sequence[tuple[Augment, np.random.Generator]] = ()
     leaves: Sequence[Leaf] = ()
     inputs: Mapping[int, Pixels] = {}
+    fast_paths: bool = False
     uniform: Sequence[Tensor] = ()
 
     def drawn(self, windows: int, device: torch.device) -> "Augmentation":
-        draws = [rng.random((windows, getattr(part, "draws", USUAL_DRAWS)), np.float32) for part, rng in self.parts]
+        draws = [_draws(part, rng, windows) for part, rng in self.parts]
         return self._replace(uniform=[upload(x, device) for x in draws]) if draws else self
 
     @torch.no_grad()
@@ -45,10 +47,28 @@ class Augmentation(NamedTuple):
             return x
         images = x.reshape(-1, *[1] * (len(leaf.shape) == 2), *leaf.shape)
         if (pixels := self.inputs.get(place)) is not None:  # what moves is augmented, and the background stays
+            if self._only_shifts(images, pixels):
+                return self._shifted(images, pixels, windows).reshape(x.shape)
             return pixels.frames_of(self._applied(pixels(images), windows)).reshape(x.shape)
         if images.shape[-1] < min(images.shape[-3:-1]):  # channels last
             return self._applied(images.float().movedim(-1, -3), windows).movedim(-3, -1).reshape(x.shape)
         return self._applied(images.float(), windows).reshape(x.shape)
+
+    def _only_shifts(self, images: Tensor, pixels: Pixels) -> bool:
+        """Whether whole numbers can hold the result. A background that ranks have averaged has fractions."""
+        (part, _), *others = self.parts
+        is_shift = not others and hasattr(type(part).__call__, "only_shifts") and pixels.centred
+        are_bytes = images.dtype == torch.uint8 and is_plain_data(images)
+        return self.fast_paths and is_shift and are_bytes and not pixels.background.frac().any()
+
+    def _shifted(self, images: Tensor, pixels: Pixels, windows: Tensor | slice) -> Tensor:
+        from backtrail.kernels.shift import shift_foreground
+
+        offsets = self.parts[0][0].offsets(self.uniform[0][windows])  # type: ignore[attr-defined]
+        offsets, out = offsets.repeat(len(images) // len(offsets), 1), torch.empty(images.shape, dtype=torch.int16)
+        arrays = pixels.without_blanks(images), pixels.background[0].short(), offsets, out
+        shift_foreground(*(x.contiguous().numpy() for x in arrays))
+        return out
 
     def _applied(self, pixels: Tensor, windows: Tensor | slice) -> Tensor:
         shape = pixels.shape
@@ -59,6 +79,11 @@ class Augmentation(NamedTuple):
                     f"The augmentation {part!r} must return a tensor of its input's shape, {tuple(shape)}."
                 )
         return pixels
+
+
+def _draws(part: Augment, rng: np.random.Generator, windows: int) -> np.ndarray:
+    rows = 1 if getattr(part, "shares_draws", False) else windows
+    return rng.random((rows, getattr(part, "draws", USUAL_DRAWS)), np.float32).repeat(windows // rows, 0)
 
 
 NO_AUGMENTATION = Augmentation()

@@ -15,6 +15,7 @@ from backtrail.base.group import Group
 from backtrail.base.state import Stateful
 from backtrail.kernels.adam import step_adam
 from backtrail.learners.optimizers import OwnOptimizer, builtin_optimizer, own_optimizer, parameter_groups
+from backtrail.learners.soap import Soap, is_refreshed
 from backtrail.schedules import Clock, Linear
 from backtrail.settings.common import AgentSettings
 
@@ -103,6 +104,8 @@ class GradientStep(Stateful):
             group["lr"] = lr
         if self.scheduler is not None:
             self.scheduler.step()
+        if self.group.size > 1 and isinstance(self.optimizer, Soap) and is_refreshed(self.count):
+            self.group.average([p.detach() for p in self.parameters])  # unlike CPUs find unlike eigenvectors
         self.clear()
         self.count += 1
         return total
@@ -177,5 +180,5 @@ class GradientStep(Stateful):
                 group["lr"] = group["scheduled_lr"] = undecayed * decay
 
 
-def _kind(group: dict[str, Any]) -> tuple[int, bool, bool]:
-    return len(group["params"]), "betas" in group, "alpha" in group
+def _kind(group: dict[str, Any]) -> tuple[int, ...]:
+    return len(group["params"]), *(name in group for name in ("betas", "alpha", "square_momentum"))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from backtrail.base.errors import UsageError
+from backtrail.learners.soap import Soap
 from backtrail.settings.common import Optimization
 
 OwnOptimizer = Optimizer | Callable[..., Optimizer] | None
@@ -28,6 +29,8 @@ def builtin_optimizer(groups: list[dict[str, Any]], lr: float, settings: Optimiz
         return torch.optim.SGD(groups, lr, weight_decay=settings.weight_decay)
     if settings.algorithm == "rmsprop":
         return RMSpropNature(groups, lr, settings.epsilon)
+    if settings.algorithm == "soap":
+        return Soap(groups, lr, settings.epsilon, settings.weight_decay)
     adam = torch.optim.AdamW if settings.weight_decay else torch.optim.Adam
     return adam(groups, lr, eps=settings.epsilon, weight_decay=settings.weight_decay, fused=True)
 

@@ -12,13 +12,14 @@ from backtrail.kernels.hooks import is_traced, is_watched
 from backtrail.kernels.sparse_convolution import convolve
 from backtrail.nn.units import PixelRange
 
-SMALL_FRAME = 42
+SIDES = {"small": 42, "pooled": 42, "pooled84": 84}  # of the frames of the networks that are built for a CPU
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
 RARE = 0.05  # a share of the frames
 _CONVOLUTIONS = {  # (channels, kernel, stride)
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(32, 6, 4), (32, 4, 2)],
     "pooled": [(32, 6, 4), (32, 3, 1), (64, 3, 1)],
+    "pooled84": [(16, 8, 4), (32, 4, 2), (64, 3, 1)],
     "grid": [(16, 3, 1)],
 }
 
@@ -186,7 +187,7 @@ class BuiltinTorso(nn.Module):
         if not layout.has_images:
             self.size = size = hidden_size or 128
             dense = [nn.Linear(width, size), nn.ReLU(True), nn.Linear(size, size), nn.LayerNorm(size)]
-        elif model in ("small", "pooled"):
+        elif model in SIDES:
             self.size = hidden_size or (256 if width_of_images(layout) >= SMALL_FROM else 128)
             dense = [nn.LayerNorm(width), nn.Linear(width, self.size), nn.LayerNorm(self.size)]
         else:
@@ -240,5 +241,5 @@ def _convolutions(leaf: Leaf, model: str) -> ImageEncoder:
     for width, kernel, stride in _CONVOLUTIONS[model if is_screen or model == "nature" else "grid"]:
         layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU(True)]
         channels, side = width, (side - kernel) // stride + 1
-    readout = MaximaAndMoments(side) if model == "pooled" and is_screen else FlattenChannelsLast()
+    readout = MaximaAndMoments(side) if model.startswith("pooled") and is_screen else FlattenChannelsLast()
     return ImageEncoder(Pixels(leaf, centred=model != "nature" and is_screen), *layers, readout)

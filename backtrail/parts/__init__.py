@@ -10,7 +10,7 @@ from backtrail.learners.head import ActionValues, Distribution, Head
 from backtrail.learners.part import Context, Part
 from backtrail.learners.target import Backup, Target, TaughtValues
 from backtrail.learners.values import Values
-from backtrail.parts.augment import Intensity, RandomShift
+from backtrail.parts.augment import Intensity, RandomShift, SharedShift
 from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar
 from backtrail.parts.periodic import ShrinkAndPerturb
 from backtrail.parts.rewards import ClipReward, Step
@@ -46,6 +46,7 @@ __all__ = [
     "Quantile",
     "RandomShift",
     "Scalar",
+    "SharedShift",
     "ShrinkAndPerturb",
     "Situation",
     "Step",
@@ -60,7 +61,7 @@ BUILT_IN: dict[str, tuple[type, ...]] = {
     "head": (Scalar, Categorical, Quantile, ImplicitQuantile),
     "target": (NStep, QLambda, Munchausen),
     "sampler": (Uniform, Prioritized),
-    "augment": (RandomShift, Intensity),
+    "augment": (RandomShift, SharedShift, Intensity),
     "auxiliary": (),
     "periodic": (ShrinkAndPerturb,),
     "reward": (ClipReward,),

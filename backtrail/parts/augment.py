@@ -18,14 +18,27 @@ class RandomShift:
     def __post_init__(self) -> None:
         require_number(self, "pixels", whole=True)
 
+    def offsets(self, uniform: Tensor) -> Tensor:
+        """[N, 2]: how far down and to the right each pixel is fetched from, by the `uniform` numbers."""
+        return (uniform * (2 * self.pixels + 1)).long() - self.pixels
+
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         count, channels, height, width = images.shape
-        down, right = ((uniform * (2 * self.pixels + 1)).long() - self.pixels).unbind(1)
+        down, right = self.offsets(uniform).unbind(1)
         first, y, x = (torch.arange(size, device=images.device) for size in (count, height, width))
         rows = first[:, None] * height + (y + down[:, None]).clamp_(0, height - 1)
         index = rows[:, :, None] * width + (x + right[:, None]).clamp_(0, width - 1)[:, None]
         moved = images.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
         return moved.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+    __call__.only_shifts = True  # type: ignore[attr-defined]
+
+
+@dataclass
+class SharedShift(RandomShift):
+    """One random shift of up to `pixels` for a whole minibatch. What its frames share is then still convolved once."""
+
+    shares_draws = True
 
 
 @dataclass

@@ -153,5 +153,31 @@ class FrameColumn(Stateful):
             self.pool.put(slots, to_host(packed.read(slots)))
 
 
+class ColourColumn(Stateful):
+    """A stack of grey frames and the planes of chroma after it, each in a column of its own."""
+
+    state_fields = ("grey", "chroma")
+
+    def __init__(self, grey: FrameColumn, chroma: FrameColumn) -> None:
+        self.grey, self.chroma, self.frames = grey, chroma, grey.shape[0]
+        self.shape, self.dtype, self.history = (
+            (self.frames + chroma.shape[0], *grey.shape[1:]),
+            grey.dtype,
+            grey.history,
+        )
+
+    def differs_from_last(self, values: np.ndarray) -> np.ndarray:
+        grey, chroma = np.split(values, [self.frames], 1)
+        return self.grey.differs_from_last(grey) | self.chroma.differs_from_last(chroma)
+
+    def write(self, lanes: np.ndarray | slice, slots: np.ndarray, values: np.ndarray, first: bool) -> None:
+        for column, planes in zip((self.grey, self.chroma), np.split(values, [self.frames], 1)):
+            column.write(lanes, slots, planes, first)
+
+    def read(self, slots: np.ndarray) -> Any:
+        both = [self.grey.read(slots), self.chroma.read(slots)]
+        return (np if self.grey.device is None else torch).concatenate(both, -3)
+
+
 def _in_blocks(count: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + 1024, count)) for start in range(0, count, 1024))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
-from backtrail.replay.frames import FrameColumn, may_be_stacked, require_memory
+from backtrail.replay.frames import ColourColumn, FrameColumn, may_be_stacked, require_memory
 from backtrail.replay.pools import least_bytes
 
 Spec = tuple[tuple[int, ...], Any]  # the shape and dtype of one row
@@ -58,23 +59,29 @@ class Store(Stateful):
         *,
         action: Spec = ((), np.int32),
         frame_stack: int | str = "auto",
+        chroma: Sequence[int] = (),
         device: torch.device | None = None,
     ) -> None:
-        """`columns` are further values that the caller keeps for each row. `device` holds the observations."""
+        """`columns` are further values that the caller keeps for each row. `device` holds the observations.
+
+        `chroma` says how many of each observation's last planes are no part of its stack.
+        """
         self.lanes, self.rows = lanes, math.ceil(capacity / lanes)
         self.size = size = self.rows * lanes
         columns = columns or {}
-        stacked = [may_be_stacked(shape, frame_stack) for shape, _ in obs_specs]
-        frames = [(shape[once:], kind) for (shape, kind), once in zip(obs_specs, stacked)]
+        pieces = [_pieces(spec, planes, frame_stack) for spec, planes in zip_longest(obs_specs, chroma, fillvalue=0)]
+        frames = [(shape[once:], kind) for leaf in pieces for shape, kind, once in leaf]
         least = [least_bytes(*frame, device) for frame in frames]
         other_bytes = 19 + _bytes(action) + sum(map(_bytes, columns.values()))
         on_host = other_bytes if device is None else 0
         require_memory(size * (sum(least) + on_host), capacity, device, size * (sum(map(_bytes, frames)) + on_host))
 
-        self.obs = [
-            FrameColumn(*spec, size, lanes, once, device, reserved=size * (other_bytes + sum(least) - own))
-            for spec, once, own in zip(obs_specs, stacked, least)
-        ]
+        def column(shape: tuple[int, ...], kind: Any, once: bool) -> FrameColumn:
+            others = other_bytes + sum(least) - least_bytes(shape[once:], kind, device)
+            return FrameColumn(shape, kind, size, lanes, once, device, reserved=size * others)
+
+        made = [[column(*piece) for piece in leaf] for leaf in pieces]
+        self.obs: list[Any] = [leaf[0] if len(leaf) == 1 else ColourColumn(*leaf) for leaf in made]
         self.columns = {name: np.zeros((size, *shape), dtype) for name, (shape, dtype) in columns.items()}
         self.action: np.ndarray = np.zeros((size, *action[0]), action[1])
         self.reward: np.ndarray = np.zeros(size, np.float32)  # as it is learned from
@@ -212,6 +219,14 @@ class Store(Stateful):
         self.age[slots] = 0 if age is None else age
         for column, values in zip(self.obs, obs):
             column.write(lanes, slots, values, first=age is None)
+
+
+def _pieces(spec: Any, chroma: Any, frame_stack: int | str) -> list[tuple[tuple[int, ...], Any, bool]]:
+    """The shape and dtype of each column that an array is kept in, and whether that may be a stack of frames."""
+    shape, kind = spec
+    if not chroma:
+        return [(shape, kind, may_be_stacked(shape, frame_stack))]
+    return [*_pieces(((shape[0] - chroma, *shape[1:]), kind), 0, frame_stack), ((chroma, *shape[1:]), kind, False)]
 
 
 @functools.lru_cache(64)

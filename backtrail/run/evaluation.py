@@ -10,8 +10,9 @@ import numpy as np
 from backtrail.base.errors import UsageError
 from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import derive_seed
+from backtrail.base.spaces import ColourStack
 from backtrail.envs.base import Envs
-from backtrail.envs.make import is_atari, is_instance, open_envs, size_of
+from backtrail.envs.make import is_instance, is_preprocessed, open_envs, size_of
 from backtrail.envs.normalisers import Normalisers
 from backtrail.nn.seeding import device_of, seeded_torch
 from backtrail.report.statistics import mean_interval
@@ -108,12 +109,15 @@ def normalised_for(agent: Any, envs: Envs) -> contextlib.AbstractContextManager[
 
 
 def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
-    """Unless told otherwise, a game stacks as many frames as the agent was made for."""
-    shape: tuple[int, ...] = getattr(getattr(agent, "observation_space", None), "shape", None) or ()
-    is_stacked = is_atari(env) and "obs_type" not in (options.env_kwargs or {})
-    if options.frame_stack is None and is_stacked and shape[1:] == (84, 84):
-        return options.updated({"frame_stack": shape[0]})
-    return options
+    """Unless told otherwise, a game stacks as many frames as the agent was made for, and in colour if it was."""
+    space = getattr(agent, "observation_space", None)
+    shape: tuple[int, ...] = getattr(space, "shape", None) or ()
+    if not is_preprocessed(env, options) or shape[1:] != (84, 84):
+        return options
+    fitting = (
+        dict(frame_stack=space.frames, colour=True) if isinstance(space, ColourStack) else {"frame_stack": shape[0]}
+    )
+    return options.updated({name: value for name, value in fitting.items() if getattr(options, name) is None})
 
 
 @contextlib.contextmanager

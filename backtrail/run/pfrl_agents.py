@@ -50,7 +50,7 @@ def fitted_to(agent: Any, envs: Envs) -> Any:
         if signature(ours) != signature(theirs):
             raise UsageError(
                 f"The agent's {name} is {_brief(ours)}, but the environment's is {_brief(theirs)}. "
-                "Make the agent from bt.spaces_of(env), with the same env_kwargs, wrappers and frame_stack."
+                "Make the agent from bt.spaces_of(env), with the same env_kwargs, wrappers, frame_stack and colour."
             )
     return agent
 

@@ -13,7 +13,7 @@ import torch
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.text import is_own
-from backtrail.envs.make import resolve, spaces_of
+from backtrail.envs.make import is_preprocessed, resolve, spaces_of
 from backtrail.envs.saved import as_trained, saved_env, saved_options
 from backtrail.nn.device import choose_device
 from backtrail.nn.seeding import SeededWeights, seeded_torch
@@ -72,6 +72,8 @@ class RunSpec:
             with seeded_torch(seed), SeededWeights(seed):
                 arguments["model"] = make()
         agent = self.cls(*spaces_of(self.played, **self.env_options), **arguments)
+        if self._prefers_colour(agent):
+            agent = self.cls(*spaces_of(self.played, **self.env_options | {"colour": True}), **arguments)
         self._adjust(agent)
         if self.init:
             agent.init_from(**self.init)
@@ -92,6 +94,12 @@ class RunSpec:
         if origin != GIVEN or name in self._typed:
             return origin
         return DEFAULT if name == "device" else "the saved run"
+
+    def _prefers_colour(self, agent: Agent) -> bool:
+        """The network that was tuned in colour gets it. The user's wrappers are likely to be written for grey."""
+        options = EnvSettings(**self.env_options)
+        is_open = options.colour is None and not options.wrappers and is_preprocessed(self.played, options)
+        return is_open and agent.model_given == "pooled84"
 
     def _adjust(self, agent: Agent) -> None:
         """Called on the new agent, before it takes any weights."""
@@ -167,6 +175,9 @@ class SavedSpec(RunSpec):
             warnings.warn(f"The agent of {path} had trained before that run. This one starts afresh.", stacklevel=2)
         if (ranks := config["run"]["ranks"]) != current_group().size:
             warnings.warn(f"The run of {path} had {ranks} torchrun rank(s), so this one will differ.", stacklevel=2)
+
+    def _prefers_colour(self, agent: Agent) -> bool:
+        return False  # the saved run says
 
     def _adjust(self, agent: Agent) -> None:
         if self.resumed is None:

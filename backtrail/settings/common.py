@@ -9,12 +9,12 @@ from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
 SCREEN_PRESETS = ("light", "long")  # further ones, for Q-agents on large images
-MODELS = ("nature", "small", "pooled", "impala")
+MODELS = ("nature", "small", "pooled", "pooled84", "impala")
 PARTS = {
     "head": "What the network's output is, and its loss: Scalar, Categorical, Quantile or ImplicitQuantile.",
     "target": "What is learned towards: NStep, QLambda or Munchausen.",
     "sampler": "Picks windows from replay, and weighs them: Uniform or Prioritized.",
-    "augment": "Changes the pixels that the learner sees: RandomShift, Intensity.",
+    "augment": "Changes the pixels that the learner sees: RandomShift, SharedShift, Intensity.",
     "auxiliary": "Further losses of your own.",
     "periodic": "Tasks that fall due by step count: ShrinkAndPerturb.",
     "reward": "Changes the reward that is learned from: ClipReward.",
@@ -31,11 +31,13 @@ Family = Literal["screen", "grid", "table", "vector", "team"]
 class Optimization(Settings):
     """How gradients become steps."""
 
-    algorithm: Literal["adam", "rmsprop", "sgd"] = setting("adam", "The optimiser. rmsprop is Nature DQN's, centred.")
-    epsilon: float = setting(1e-5, "The constant in Adam's or RMSprop's denominator.", above=0)
+    algorithm: Literal["adam", "soap", "rmsprop", "sgd"] = setting(
+        "adam", "The optimiser. soap is Adam along each layer's eigenvectors. rmsprop is Nature DQN's, centred."
+    )
+    epsilon: float = setting(1e-5, "The constant in the optimiser's denominator.", above=0)
     max_grad_norm: float | None = setting(10.0, "Clip the gradient to this norm.", above=0)
     max_grad_value: float | None = setting(None, "Clip each element of the gradient to this size.", above=0)
-    weight_decay: float = setting(0.0, "AdamW's decoupled weight decay, or SGD's.", low=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, as AdamW's.", low=0)
     final_lr_ratio: float = setting(1.0, "The share of lr that is left after lr_decay_steps.", low=0)
     lr_decay_steps: int | None = setting(1, "Steps over which lr falls in a straight line. None: the run's.", low=1)
     fast_paths: bool = setting(True, "Use the faster ways to the same result, wherever they apply.")

@@ -14,6 +14,7 @@ class EnvSettings(Settings):
     frame_stack: int | None = setting(
         None, "Frames in an observation: 4 for Atari, else as the environment has.", low=1, high=1024
     )
+    colour: bool | None = setting(None, "Atari: add the newest frame's two planes of colour to the grey frames.")
     subprocess: bool = setting(False, "Run each Gymnasium environment in a process of its own.")
     env_kwargs: dict | None = setting(None, "The environment's arguments, or a game's options.")
     wrappers: list | None = setting(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from backtrail.base.errors import UsageError
+from backtrail.schedules import Exponential, Linear, Schedule
 from backtrail.settings.q import TRAJECTORY_SETTINGS, QSettings
 from backtrail.settings.resolution import (
     ATARI_RULES,
@@ -19,27 +20,30 @@ from backtrail.settings.resolution import (
 )
 
 # An Atari action is worth little more than the next best, so advantage learning widens that gap until it stands out
-# from the network's error.
-ATARI = {
-    "model": "pooled",
-    "explorer": "EpsilonZGreedy(1.0, 0.01, 12_000)",
-    "lr": 1e-3,
+# from the network's error. Long returns over a short horizon are learned first, as in BBF (Schwarzer et al. 2023).
+SCREEN: dict[str, Any] = {
+    "model": "pooled84",
+    "explorer": "EpsilonZGreedy(1.0, 0.01, 10_000)",
+    "augment": ["SharedShift(2)"],
+    "gamma": Linear(0.96, 0.99, steps=50_000),
+    "n_step": Exponential(10, 4, steps=50_000),
+    "lr": 2e-3,
     "dueling": True,
     "prioritized": True,
     "advantage_learning": 0.9,
-    "n_step": 3,
     "loss": "squared",
-    "minibatch_size": 64,
-    "update_interval": 8,
-    "target_update_interval": 400,
-    "replay_capacity": 500_000,
+    "minibatch_size": 128,
+    "update_interval": 16,
+    "target_update_interval": 192,
     "replay_start_size": 2000,
     "priorities.normalize": "mean",
+    "optimization.algorithm": "soap",
     "optimization.weight_decay": 0.1,
     "optimization.final_lr_ratio": 0.2,
     "optimization.lr_decay_steps": None,
 }
-SCREEN = {
+ATARI = SCREEN | {"replay_capacity": 500_000}
+LIGHT = {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 20_000)",
     "lr": 1.5e-3,
     "dueling": True,
@@ -80,7 +84,8 @@ VECTOR: dict[str, Any] = {
 }
 
 _R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
-RECURRENT_SCREEN = SCREEN | _R2D2 | {"update_interval": 64}
+_WINDOWS = _R2D2 | {"update_interval": 32, "target_update_interval": 384}
+RECURRENT_LIGHT = LIGHT | _R2D2 | {"update_interval": 64}
 RECURRENT_GRID = GRID | _R2D2 | {"update_interval": 64}
 RECURRENT_VECTOR = _R2D2 | {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.05, 15_000)",
@@ -168,15 +173,15 @@ R2D2 = NATURE | _R2D2 | {
 
 # By preset and kind of observation: the feed-forward agents' table, and the recurrent ones'.
 PRESETS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
-    ("quick", "atari"): (ATARI, RECURRENT_SCREEN),
-    ("quick", "screen"): (SCREEN, RECURRENT_SCREEN),
+    ("quick", "atari"): (ATARI, ATARI | _WINDOWS),
+    ("quick", "screen"): (SCREEN, SCREEN | _WINDOWS),
     ("quick", "grid"): (GRID, RECURRENT_GRID),
     ("quick", "vector"): (VECTOR, RECURRENT_VECTOR),
     ("quick", "table"): (VECTOR, RECURRENT_TABLE),
-    ("light", "atari"): (SCREEN, RECURRENT_SCREEN),
-    ("light", "screen"): (SCREEN, RECURRENT_SCREEN),
-    ("long", "atari"): (ATARI | _LONG, RECURRENT_SCREEN | _LONG),
-    ("long", "screen"): (SCREEN | _LONG, RECURRENT_SCREEN | _LONG),
+    ("light", "atari"): (LIGHT, RECURRENT_LIGHT),
+    ("light", "screen"): (LIGHT, RECURRENT_LIGHT),
+    ("long", "atari"): (ATARI | _LONG, ATARI | _WINDOWS | _LONG),
+    ("long", "screen"): (SCREEN | _LONG, SCREEN | _WINDOWS | _LONG),
 }
 PAPERS: dict[str, Any] = {
     "dqn": NATURE,
@@ -236,6 +241,8 @@ def _with_model(found: Resolved, task: Task) -> Iterator[Table]:
     if task.own_model == "network":  # its outputs are to be the action values themselves
         plain = {"dueling": False, "noisy": False, "value_rescaling": False, "advantage_learning": 0.0}
         yield Table("with your own whole network", plain)
+    if task.own_model:  # which gets the environment's own dtype
+        yield Table("with your own model", {"augment": []} if found.choices.get("augment") else {})
     if task.model_episode_steps:
         whole = {"sequence_length": task.model_episode_steps, "burn_in": 0, "recurrence.period": None}
         yield Table("with a model of whole episodes", whole)
@@ -252,6 +259,8 @@ def _with_parts(found: Resolved) -> Iterator[Table]:
         yield Table("with a head in reward units", {"normalize_returns": False})
     if name_of(target) not in ("none", "NStep"):
         yield Table("with another target", {"advantage_learning": 0.0})
+    if name_of(target) == "QLambda" and isinstance(n_step := found.settings.n_step, Schedule):
+        yield Table("with QLambda", {"n_step": round(n_step.end)})  # each of its steps takes a pass of the network
     if name_of(sampler) not in ("none", "MissingPart"):
         yield Table("with this sampler", {"prioritized": is_prioritized(sampler)})
 
@@ -259,6 +268,7 @@ def _with_parts(found: Resolved) -> Iterator[Table]:
 def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
     """Where rewards are sparse, shorter returns cannot overturn the gaps that advantage learning has widened early."""
     n_step = found.settings.n_step
+    n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
     if not task.is_atari and (callable(n_step) or n_step < VECTOR["n_step"]):
         yield Table("with a shorter n_step", {"advantage_learning": 0.0})
 

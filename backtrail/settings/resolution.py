@@ -96,7 +96,7 @@ def _common_rules(found: Resolved) -> Iterator[Table]:
     settings = found.settings
     if callable(settings.lr):
         yield Table("with a schedule for lr", {"optimization.final_lr_ratio": 1.0})
-    if (algorithm := settings.optimization.algorithm) != "adam":
+    if (algorithm := settings.optimization.algorithm) not in ("adam", "soap"):
         yield Table(f"with {algorithm}", {"optimization.weight_decay": 0.0})
     if name_of(found.choices.get("reward")) != "none":
         yield Table("with a reward part", {"clip_rewards": False})

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.base.errors import UsageError
@@ -11,6 +12,11 @@ from backtrail.nn.torsos import MaximaAndMoments
 from tests.toys import SMALL, cartpole, train
 
 GAME = "PongNoFrameskip-v4"
+
+
+class Floats(torch.nn.Module):
+    def forward(self, x):
+        return x.float()
 
 
 def agent_for(game=GAME, cls=bt.agents.DQN, **settings):
@@ -27,15 +33,39 @@ def test_maxima_and_moments_say_what_is_seen_and_where():
 
 def test_one_recipe_serves_every_game():
     pong, boxing, light = agent_for(), agent_for("boxing"), agent_for(preset="light")
-    assert pong.settings == boxing.settings and pong.model_given == boxing.model_given == "pooled"
+    assert pong.settings == boxing.settings and pong.model_given == boxing.model_given == "pooled84"
     assert (light.model_given, light.n_step, light.update_interval, light.advantage_learning) == ("small", 8, 16, 0)
-    assert agent_for(cls=bt.agents.EVA).model_given == "pooled"
-    assert agent_for(recurrent=True).model_given == "small"
+    other = bt.agents.DQN(spaces.Box(0, 255, (64, 48, 3), np.uint8), spaces.Discrete(3))
+    for agent in (other, *(agent_for(cls=cls) for cls in (bt.agents.EVA, bt.agents.RecurrentDQN, bt.agents.IQN))):
+        assert (agent.model_given, agent.optimization.algorithm, agent.n_step) == ("pooled84", "soap", pong.n_step)
+    assert other.advantage_learning == pong.advantage_learning and not other.clip_rewards
+
+
+@pytest.mark.parametrize("shift", ["RandomShift(3)", "SharedShift(3)", "RandomShift(90)"])
+def test_bytes_are_shifted_as_floats_are_and_the_background_stays(shift):
+    agent, rng = agent_for(augment=shift), np.random.default_rng(0)
+    frames, background = (torch.from_numpy(rng.integers(256, size=(n, 4, 84, 84), dtype=np.uint8)) for n in (12, 1))
+    frames[0] = background
+    augmentation = agent.learner.augmentation.drawn(6, agent.device)
+    augmentation.inputs[0].background.copy_(background)
+    (fast,), (plain,) = augmentation((frames,)), augmentation._replace(fast_paths=False)((frames,))
+    assert fast.dtype == torch.int16 and (fast - plain).abs().max() < 1e-3 and torch.equal(fast[0], frames[0].short())
+    assert (len(augmentation.uniform[0].unique(dim=0)) == 1) == shift.startswith("Shared")
+    torch.testing.assert_close(*(agent.network.torso((x,)) for x in (fast, plain)), atol=1e-3, rtol=0)
+
+
+def test_your_own_network_gets_bytes_that_are_not_shifted():
+    agent = agent_for(model=bt.nn.Torso(torch.nn.Sequential(torch.nn.Flatten(), Floats(), torch.nn.Linear(28224, 2))))
+    assert not agent.learner.augmentation.parts and agent_for().learner.augmentation.parts
 
 
 @pytest.mark.parametrize("choice", [dict(head="Quantile(8)"), dict(target="Munchausen()"), dict(target="QLambda()")])
 def test_advantage_learning_gives_way_to_a_chosen_head_or_target(choice):
     assert agent_for().advantage_learning > 0 and agent_for(**choice).advantage_learning == 0
+
+
+def test_q_lambda_has_the_short_returns_from_the_start():
+    assert agent_for(target="QLambda()").n_step == 4 and agent_for(target="QLambda()", n_step=6).n_step == 6
 
 
 def test_weight_decay_gives_way_to_another_optimiser_unless_it_is_given():
@@ -70,10 +100,11 @@ def test_the_recipe_resumes_to_the_same_weights_and_exports(tmp_path):
                 raise KeyboardInterrupt
 
     def run(folder, **more):
-        agent = agent_for(replay_start_size=32, minibatch_size=4)
+        agent = bt.agents.DQN(*bt.spaces_of(GAME, colour=True), replay_start_size=32, minibatch_size=4, **small)
         train(agent, GAME, 96, n_envs=2, outdir=tmp_path / folder, checkpoint_interval=48, **more)
         return agent
 
+    small = dict(replay_capacity=4000, update_interval=4)
     whole = run("whole")
     with pytest.raises(KeyboardInterrupt):
         run("cut", hooks=[Stop()])
@@ -82,6 +113,6 @@ def test_the_recipe_resumes_to_the_same_weights_and_exports(tmp_path):
 
     bt.export(whole, tmp_path / "q.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "q.onnx")
-    obs = np.random.default_rng(0).integers(256, size=(3, 4, 84, 84), dtype=np.uint8)
+    obs = np.random.default_rng(0).integers(256, size=(3, 6, 84, 84), dtype=np.uint8)
     exported = session.run(None, {session.get_inputs()[0].name: obs})[0]
     assert exported == pytest.approx(np.asarray(whole.q_values(obs)), abs=1e-3)

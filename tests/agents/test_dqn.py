@@ -180,7 +180,9 @@ def test_learning_ahead_changes_nothing():
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize(("model", "side"), [("small", 42), ("pooled", 42), ("nature", 84), ("impala", 84)])
+@pytest.mark.parametrize(
+    ("model", "side"), [("small", 42), ("pooled", 42), ("pooled84", 84), ("nature", 84), ("impala", 84)]
+)
 def test_each_model_trains_on_screens_at_its_own_size(model, side):
     def env():
         return Sampled(spaces.Box(0, 255, (4, 84, 84), np.uint8))
@@ -214,7 +216,7 @@ def screens(count, ball):
 
 @pytest.mark.parametrize("blanks", [20, 50, 80])
 def test_a_blank_frame_is_read_as_the_background_where_frames_flicker(blanks, tmp_path):
-    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1)
+    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1, model="small")
     frames = screens(100, ball=255)
     frames[:blanks, 0] = frames[-blanks:, 1] = 0
     agent.model.torso.encoders[0][0].calibrate(frames.float())
@@ -228,7 +230,7 @@ def test_a_blank_frame_is_read_as_the_background_where_frames_flicker(blanks, tm
 
 @pytest.mark.parametrize(("ball", "blanks"), [(90, 40), (255, 2)], ids=["a flag", "rare blanks"])
 def test_a_blank_frame_is_otherwise_kept(ball, blanks):
-    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1)
+    agent = bt.agents.DQN(spaces.Box(0, 255, (2, 42, 42), np.uint8), spaces.Discrete(2), frame_stack=1, model="small")
     frames, pixels = screens(100, ball), agent.model.torso.encoders[0][0]
     frames[:blanks] = 0
     pixels.calibrate(frames.float())

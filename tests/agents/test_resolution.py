@@ -52,7 +52,7 @@ def test_a_dry_run_prints_each_setting_with_its_origin_and_writes_nothing(tmp_pa
 @pytest.mark.parametrize("cls", [bt.agents.DQN, bt.agents.REINFORCE])
 def test_a_torso_is_taken_without_its_background_or_its_clock(cls, tmp_path):
     train(old := bt.agents.DQN(*bt.spaces_of(Catcher), **SMALL), Catcher, 40, n_envs=2, outdir=tmp_path)
-    new = cls(old.observation_space, spaces.Discrete(5), hidden_size=16, seed=1)
+    new = cls(old.observation_space, spaces.Discrete(5), hidden_size=16, seed=1, model=old.model_given)
     head = new.model.head.weight.clone()
     new.init_from(tmp_path, freeze=True)
     assert all(map(torch.equal, new.model.torso.parameters(), old.model.torso.parameters()))

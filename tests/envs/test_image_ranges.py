@@ -50,7 +50,7 @@ def test_one_lit_cell_is_learned_from(side, values, seed):
 @pytest.mark.parametrize(("side", "values"), [(64, RANGES[0]), (10, RANGES[3])])
 def test_the_range_is_resumed_saved_and_exported(side, values, tmp_path):
     def trained(steps, out):
-        agent = bt.agents.DQN(*bt.spaces_of(env), **SMALL, precision="fp32")
+        agent = bt.agents.DQN(*bt.spaces_of(env), **SMALL, precision="fp32", optimization={"lr_decay_steps": 48})
         train(agent, lambda: Dot(side, *values), steps, n_envs=2, outdir=tmp_path / out, resume=True)
         return agent
 

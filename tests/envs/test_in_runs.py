@@ -272,7 +272,7 @@ def test_ataris_handling_is_for_atari_alone(tmp_path, capsys):
     agent = bt.agents.DQN(SCREEN, spaces.Discrete(3), clip_rewards=True, **SMALL)
     train(agent, lambda: Sampled(SCREEN), 1, n_envs=1, outdir=tmp_path, progress=True)
     said = json.loads((tmp_path / "config.json").read_text())["reading"]
-    assert "an image of 4 channels" in said and "clipped" in said and said in capsys.readouterr().err
+    assert "an image of 4x84x84" in said and "clipped" in said and said in capsys.readouterr().err
 
 
 class Switches(Sampled):

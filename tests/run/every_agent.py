@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 import backtrail as bt
+from backtrail.base.spaces import ColourStack
 from tests.team_toys import MoveAndSpeak, Uneven
 from tests.toys import SMALL, Corridor, Masked, Sampled, Target, train, weights
 
@@ -39,6 +40,7 @@ CASES = {
     "resets": (A.DQN, vector, dict(Q, periodic=["ShrinkAndPerturb(40)"], reward="ClipReward()", soft_update_tau=0.5)),
     "nature": (A.DQN, screen, dict(Q, model="nature", replay_on_device=True)),
     "pooled": (A.DQN, screen, dict(Q, model="pooled", augment=["RandomShift(2)", "Intensity()"])),
+    "colour": (A.DQN, functools.partial(Sampled, ColourStack(2, 36, 36)), dict(Q, replay_on_device=True)),
     "impala": (A.DQN, grid, dict(Q, model="impala")),
     "grid": (A.DQN, grid, Q),
     "mixed": (A.DQN, mixed, Q),

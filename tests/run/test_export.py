@@ -40,7 +40,7 @@ def test_a_recurrent_export_follows_the_agent_through_an_episode(core, space, tm
 
 def test_an_export_reads_a_blank_frame_as_the_agent_does(tmp_path):
     agent = bt.agents.DQN(
-        spaces.Box(0, 255, (1, 42, 42), np.uint8), spaces.Discrete(3), frame_stack=1, precision="fp32"
+        spaces.Box(0, 255, (1, 42, 42), np.uint8), spaces.Discrete(3), frame_stack=1, precision="fp32", model="small"
     )
     frames = np.random.default_rng(0).integers(200, 256, (8, 1, 42, 42), np.uint8)
     frames[::2] = 0
