@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from backtrail.base.observations import Leaf, ObservationLayout
-from backtrail.kernels.hooks import is_traced, is_watched
+from backtrail.kernels.hooks import is_plain_data, is_traced, is_watched
 from backtrail.kernels.sparse_convolution import convolve
 from backtrail.nn.units import PixelRange
 
@@ -69,6 +69,8 @@ class Pixels(nn.Module):
     def without_blanks(self, frames: Tensor) -> Tensor:
         if not self.centred or (frames.is_cpu and not is_traced() and self.calibrated.item() <= 1):
             return frames
+        if is_plain_data(frames) and not is_traced() and not frames.is_floating_point():
+            return _filled(frames, self.background[0].to(frames.dtype))
         blank = _is_blank(frames) & (self.calibrated > 1)
         return frames + blank * self.background.to(frames.dtype)  # on bytes, torch.where is ten times slower
 
@@ -81,6 +83,16 @@ class Pixels(nn.Module):
             x.sub_(self.background.to(x.dtype) if self.centred else self.offset)
         return x.mul_(self.gain)
 
+    def in_one_pass(self, frames: Tensor) -> Tensor:
+        """`forward`, in the precision that a convolution will read it in."""
+        whole = is_plain_data(frames) and frames.dtype in (torch.uint8, torch.int16)
+        if not (whole and self.centred and frames.shape[1:] == self.background.shape[1:]):
+            return self(frames)
+        from backtrail.kernels.interleave import interleaved
+
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+        return interleaved(self.without_blanks(frames), self.background, self.gain, dtype)
+
     def frames_of(self, pixels: Tensor) -> Tensor:
         """The inverse of `forward`, in floats."""
         frames = pixels / self.gain
@@ -89,6 +101,16 @@ class Pixels(nn.Module):
 
 def _is_blank(frames: Tensor) -> Tensor:
     return frames.flatten(2).any(2)[..., None, None] == 0
+
+
+def _filled(frames: Tensor, background: Tensor) -> Tensor:
+    """Whole numbers with the `background` in each blank plane. NumPy does this many times as fast as PyTorch."""
+    array = frames.contiguous().numpy()
+    images, planes = np.nonzero(array.view(np.uint8).max((2, 3)) == 0)
+    if len(images):
+        array = array.copy()
+        array[images, planes] = background.numpy()[planes]
+    return torch.from_numpy(array)
 
 
 class SkipsBackground:
@@ -108,7 +130,7 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
             done = convolve(
                 layers, pixels.without_blanks(x), pixels.background if pixels.centred else None, pixels.gain
             )
-            x, count = done or (pixels(x), 0)
+            x, count = done or (pixels.in_one_pass(x), 0)
         else:
             x = pixels(x)
             x, count = convolve(layers, x) or (x, 0)

@@ -269,3 +269,17 @@ def test_agents_use_the_path_unless_told_not_to(kind, fast_paths, passes):
     agent = bt.agents.DQN(*both, model=model, precision="fp32", optimization={"fast_paths": fast_paths})
     agent.q_values(stacks("Pong").numpy())
     assert bool(passes) == fast_paths
+
+
+@pytest.mark.parametrize("stored", [torch.uint8, torch.int16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_frames_that_change_everywhere_are_made_floats_in_one_pass_with_the_same_bits(stored, dtype, monkeypatch):
+    (plain, fast), frames, seen = encoders(), stacks("noise", 42).to(stored), []
+    frames -= 300 * (stored == torch.int16)  # a shift can leave the range of a byte
+    expected = plain[0](frames).to(dtype)
+    monkeypatch.setattr(type(fast[0]), "forward", None)
+    fast[1].register_forward_pre_hook(lambda _, given: seen.extend(given))
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        fast(frames)
+    assert seen[0].dtype == dtype and torch.equal(seen[0], expected)
+    assert seen[0].is_contiguous(memory_format=torch.channels_last)
