@@ -84,7 +84,16 @@ VECTOR: dict[str, Any] = {
 }
 
 _R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
-_WINDOWS = _R2D2 | {"update_interval": 32, "target_update_interval": 384}
+# Short windows and short returns pay for more updates, since every step of both goes through the network.
+_WINDOWS = _R2D2 | {
+    "gamma": 0.99,
+    "n_step": 3,
+    "lr": 1e-3,
+    "sequence_length": 8,
+    "burn_in": 4,
+    "update_interval": 32,
+    "target_update_interval": 384,
+}
 RECURRENT_LIGHT = LIGHT | _R2D2 | {"update_interval": 64}
 RECURRENT_GRID = GRID | _R2D2 | {"update_interval": 64}
 RECURRENT_VECTOR = _R2D2 | {
