@@ -18,6 +18,7 @@ from backtrail.base.errors import import_extra
 
 N_ENVS, BATCH, UPDATE_INTERVAL, TARGET_INTERVAL, CAPACITY, WINDOW = 8, 32, 4, 10_000, 100_000, 10
 LR, EPSILON, HIDDEN, N_ATOMS = 1e-4, 0.1, 64, 51
+PLAIN_ADAM = {"algorithm": "adam", "weight_decay": 0.0, "final_lr_ratio": 1.0}
 GAME = "PongNoFrameskip-v4"
 # PFRL's recurrent DQN starts only once replay has as many finished episodes as a batch has windows. So in that
 # workload every library's games are truncated after this many steps, until the clock starts.
@@ -42,7 +43,7 @@ def backtrail(work, device, clock):
         dueling=False,
         prioritized=False,
         loss="huber",
-        optimization=bt.Optimization(final_lr_ratio=1.0),
+        optimization=PLAIN_ADAM,
         device=device,
         model=mlp() if work == "cartpole" else "nature",
     )
@@ -58,7 +59,7 @@ def backtrail(work, device, clock):
         kept = ("lr", "minibatch_size", "update_interval", "replay_capacity", "replay_start_size", "device")
         settings = {name: settings[name] for name in kept + ("explorer",) * (work == "iqn")} | {"preset": "paper"}
     if device == "cuda":
-        settings["optimization"] = {"final_lr_ratio": 1.0, "cuda_graphs": True}
+        settings["optimization"] = PLAIN_ADAM | {"cuda_graphs": True}
     agent = cls(*bt.spaces_of(env), **settings)
     hooks = [lambda envs, agent, t: clock.tick(t)]
     bt.train(agent, env, clock.last, n_envs=N_ENVS, eval_interval=None, hooks=hooks, progress=False)

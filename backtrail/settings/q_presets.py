@@ -84,17 +84,15 @@ VECTOR: dict[str, Any] = {
 }
 
 _R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
-# Short windows and short returns pay for more updates, since every step of both goes through the network.
-_WINDOWS = _R2D2 | {
-    "gamma": 0.99,
-    "n_step": 3,
-    "lr": 1e-3,
-    "sequence_length": 8,
-    "burn_in": 4,
-    "update_interval": 32,
-    "target_update_interval": 384,
-}
-RECURRENT_LIGHT = LIGHT | _R2D2 | {"update_interval": 64}
+# Short windows pay for more updates, since each of their steps goes through the network.
+_WINDOWS = _R2D2 | {"sequence_length": 8, "burn_in": 4, "update_interval": 32, "target_update_interval": 384}
+RECURRENT_LIGHT = LIGHT | _WINDOWS | {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 10_000)",
+    "target_update_interval": 768,
+    "optimization.algorithm": "soap",
+    "optimization.weight_decay": 0.1,
+    "optimization.lr_decay_steps": None,
+}  # fmt: skip
 RECURRENT_GRID = GRID | _R2D2 | {"update_interval": 64}
 RECURRENT_VECTOR = _R2D2 | {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.05, 15_000)",

@@ -36,6 +36,8 @@ def train(study):
         for name, largest in LARGEST.items():
             if (run / name).stat().st_size < largest:
                 shutil.copy(run / name, folder)
+            else:
+                print(f"{run / name} is not published, since it has over {largest:,} bytes.")
         config = json.loads((run / "config.json").read_text())
         for start in (config["provenance"], *config["provenance"].get("resumed", ())):
             start.pop("command", None)  # it holds one machine's paths
