@@ -9,6 +9,7 @@ import backtrail as bt
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="PongNoFrameskip-v4")
+parser.add_argument("--preset", default="light", choices=["light", "quick"], help="light suits Pong, quick other games")
 parser.add_argument("--steps", type=int, default=1_000_000)
 parser.add_argument("--flicker", type=float, default=0.0, help="the chance that a frame is blank")
 parser.add_argument("--frame-stack", type=int, default=1)
@@ -17,7 +18,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/recurrent-dqn")
 args = parser.parse_args()
 
-screen = {"flicker": args.flicker, "frame_stack": args.frame_stack, "colour": True}
-agent = bt.agents.RecurrentDQN(*bt.spaces_of(args.env, **screen), core=args.core, seed=args.seed)
+screen = {"flicker": args.flicker, "frame_stack": args.frame_stack, "colour": args.preset == "quick"}
+agent = bt.agents.RecurrentDQN(*bt.spaces_of(args.env, **screen), preset=args.preset, core=args.core, seed=args.seed)
 result = bt.train(agent, args.env, args.steps, outdir=args.out, **screen)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")
