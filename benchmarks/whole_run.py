@@ -10,8 +10,8 @@ from common import verdict
 from turns import Run, take_turns
 
 RUNS = [  # the arguments, the steps, and the target
-    ("dqn PongNoFrameskip-v4 --preset light", 300_000, 20_000),
-    ("dqn BoxingNoFrameskip-v4", 100_000, 60_000),
+    ("dqn PongNoFrameskip-v4 --preset light", 300_000, 15_000),
+    ("dqn BoxingNoFrameskip-v4", 100_000, 30_000),
 ]
 
 

@@ -69,7 +69,7 @@ class Pixels(nn.Module):
     def without_blanks(self, frames: Tensor) -> Tensor:
         if not self.centred or (frames.is_cpu and not is_traced() and self.calibrated.item() <= 1):
             return frames
-        if is_plain_data(frames) and not is_traced() and not frames.is_floating_point():
+        if not is_traced() and is_plain_data(frames) and not frames.is_floating_point():
             return _filled(frames, self.background[0].to(frames.dtype))
         blank = _is_blank(frames) & (self.calibrated > 1)
         return frames + blank * self.background.to(frames.dtype)  # on bytes, torch.where is ten times slower

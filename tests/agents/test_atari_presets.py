@@ -37,8 +37,7 @@ def test_one_recipe_serves_every_game():
     assert (light.model_given, light.n_step, light.update_interval, light.advantage_learning) == ("small", 8, 16, 0)
     other = bt.agents.DQN(spaces.Box(0, 255, (64, 48, 3), np.uint8), spaces.Discrete(3))
     for agent in (other, *(agent_for(cls=cls) for cls in (bt.agents.EVA, bt.agents.RecurrentDQN, bt.agents.IQN))):
-        assert (agent.model_given, agent.optimization.algorithm) == ("pooled84", "soap")
-        assert agent.n_step == (3 if agent.recurrent else pong.n_step)
+        assert (agent.model_given, agent.optimization.algorithm, agent.n_step) == ("pooled84", "soap", pong.n_step)
     assert other.advantage_learning == pong.advantage_learning and not other.clip_rewards
 
 
