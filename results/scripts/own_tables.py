@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from published_scores import ATARI_100K, CLEANRL_PPO, DOPAMINE, DOPAMINE_AGENTS, IQMS, atari_100k
+from published_scores import ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
 
 from backtrail.report.comparisons import AGGREGATES, human_scale
 from backtrail.report.groups import grouped, settings_of
@@ -12,7 +12,10 @@ from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import final_score, scores_of
 from backtrail.report.tables import Summary
 
-TUNING_GAMES = ("Boxing", "Breakout", "Demon Attack", "Kung Fu Master", "Pong")
+TUNING_GAMES = (
+    "Alien", "Asterix", "Bank Heist", "Boxing", "Breakout",
+    "Demon Attack", "Frostbite", "Kung Fu Master", "Pong", "Qbert",
+)  # fmt: skip
 MILESTONES = {"Pong": (-10, 0, 10), "Breakout": (4, 6)}
 
 
@@ -22,37 +25,56 @@ def aggregate(name, by_game, games):
 
 def atari100k(groups):
     (ours,) = scores_of(groups).values()
-    scores = {"Backtrail": ours} | {
+    assert len(ours) == len(ATARI_100K), "the published interquartile means are over all the games"
+    means = {"Backtrail": {game: runs.mean(keepdims=True) for game, runs in ours.items()}} | {
         name: {game: np.array([atari_100k(name)[game.replace(" ", "")]]) for game in ours} for name in IQMS
     }
+    pooled = {"Backtrail": aggregate("Interquartile mean", ours, ours), **IQMS}
 
-    def overall(title, note, games, which):
-        rows = []
-        for name, own in scores.items():
-            iqm = IQMS[name][which] if name in IQMS else aggregate("Interquartile mean", own, games)
-            ahead = sum(bool(ours[game].mean() > own[game].mean()) for game in games) if name in IQMS else None
-            rows.append([name, iqm, aggregate("Median", own, games), aggregate("Mean", own, games), ahead])
-        header = ["Agent", "Interquartile mean", "Median", "Mean", "Games where Backtrail is ahead"]
-        return Summary(title, note, header, rows)
+    def of_means(name, games):
+        ahead = sum(bool(ours[game].mean() > means[name][game].item()) for game in games) if name in IQMS else None
+        return [*(aggregate(x, means[name], games) for x in ("Interquartile mean", "Median", "Mean")), ahead]
 
-    assert len(ours) == len(ATARI_100K), "the published interquartile means are over all the games"
+    columns = ["IQM of the games' means", "Median", "Mean", "Games where Backtrail is ahead"]
     untuned = [game for game in ours if game not in TUNING_GAMES]
     method = (
-        "A random policy is 0 and a human 1. The interquartile mean pools all runs, and every game weighs the same. "
-        "The other agents' are quoted, since they cannot be worked out from means by game. The median and the mean "
-        "are of the games' means. Most of our games have one seed, so there are no intervals."
+        "A random policy is 0 and a human 1. The interquartile mean (IQM) of all runs weighs every game the same. "
+        "The other agents' are quoted, since they cannot be worked out from means by game."
     )
     tuning = f"It was tuned on {', '.join(TUNING_GAMES[:-1])} and {TUNING_GAMES[-1]}, with other seeds."
     credit = (
         "Ours is the stochastic evaluation. CURL, DrQ(ε) and SPR are means of the runs of Agarwal et al. 2021, and "
         "BBF, at a replay ratio of 2, is from Schwarzer et al. 2023."
     )
-    each = [[game, *(f"{own[game].mean():,.1f}" for own in scores.values())] for game in sorted(ours)]
+    each = [[game, *(f"{own[game].item():,.1f}" for own in means.values())] for game in sorted(ours)]
     return [
-        overall(f"Human-normalised scores on {len(ours)} games", method, ours, 0),
-        overall(f"On the {len(untuned)} that the recipe was not tuned on", tuning, untuned, 1),
-        Summary("Beside published agents", credit, ["Game", *scores], each),
+        Summary(
+            f"Human-normalised scores on {len(ours)} games",
+            method,
+            ["Agent", "IQM of all runs", *columns],
+            [[name, pooled[name], *of_means(name, ours)] for name in means],
+        ),
+        Summary(
+            f"On the {len(untuned)} that the recipe was not tuned on",
+            tuning,
+            ["Agent", *columns],
+            [[name, *of_means(name, untuned)] for name in means],
+        ),
+        Summary("Beside published agents", credit, ["Game", *means], each),
     ]
+
+
+def beside_mrq(groups):
+    (ours,) = scores_of(groups).values()
+    random = {game: marks[0] for game, marks in human_scale(ours).marks.items()}
+    gains = {game: (ours[game].mean() - random[game]) / (MRQ[game] - random[game]) for game in sorted(ours)}
+    rows = [
+        [game, *(f"{x:,.1f}" for x in (random[game], ours[game].mean(), MRQ[game])), f"{gain:.2f}"]
+        for game, gain in gains.items()
+    ]
+    rows.append(["The median", None, None, None, f"{np.median(list(gains.values())):.2f}"])
+    note = "Ours is the stochastic evaluation. MR.Q's is the mean of ten seeds' evaluations (Fujimoto et al. 2025)."
+    return [Summary("Beside MR.Q", note, ["Game", "Random", "Backtrail", "MR.Q", "Ratio of gains over random"], rows)]
 
 
 def ablation(groups):
@@ -65,19 +87,6 @@ def ablation(groups):
     ]
     note = "Stochastic scores at 100,000 steps. The mean and the median are of human-normalised ones."
     return [Summary("One part changed", note, ["Arm", *games, *overall], rows)]
-
-
-def beside_dopamine(groups):
-    rows = []
-    for game, panel in sorted(groups.items()):
-        (runs,) = panel.values()
-        ours = np.mean([(final_score(run), run.y[-20:].mean()) for run in runs], 0)
-        rows.append([game, *(f"{score:,.1f}" for score in (*ours, *DOPAMINE[game]))])
-    note = (
-        "Dopamine's figures (Castro et al. 2018) are means of five seeds' training games in the last 250,000 steps. "
-        "Our curve's end, the mean of the last 20 training games, is the nearer measure."
-    )
-    return [Summary("Beside Dopamine's agents", note, ["Game", "Stochastic", "Curve's end", *DOPAMINE_AGENTS], rows)]
 
 
 def arms_of(groups):
@@ -137,8 +146,7 @@ def milestones(groups):
 BY_STUDY = dict(
     atari100k=atari100k,
     ablation=ablation,
-    sticky=beside_dopamine,
-    long=beside_dopamine,
+    sticky=beside_mrq,
     pong=each_seed,
     planning=milestones,
     mujoco=beside_cleanrl,

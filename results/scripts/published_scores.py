@@ -1,9 +1,8 @@
 """Other people's published scores, which the studies are set beside."""
 
 # Atari-100k. CURL, DrQ(ε) and SPR are the runs of Agarwal et al. 2021, and BBF, at a replay ratio of 2, is from
-# Schwarzer et al. 2023. First each agent's interquartile mean of all its runs, on the 26 games and on the 21 that our
-# recipe was not tuned on, where it is known. Then their mean scores, in the same order.
-IQMS = {"CURL": ("0.11", None), "DrQ(ε)": ("0.28", "0.20"), "SPR": ("0.34", "0.28"), "BBF": ("0.94", None)}
+# Schwarzer et al. 2023. First each agent's interquartile mean of all its runs. Then their mean scores, in that order.
+IQMS = {"CURL": "0.11", "DrQ(ε)": "0.28", "SPR": "0.34", "BBF": "0.94"}
 ATARI_100K = {
     "Alien": (711.0, 865.2, 841.9, 1121.7),
     "Amidar": (113.7, 137.8, 179.7, 236.6),
@@ -33,14 +32,8 @@ ATARI_100K = {
     "UpNDown": (2646.4, 4324.5, 10859.2, 15122.7),
 }
 
-# Dopamine's agents (Castro et al. 2018), with sticky actions.
-DOPAMINE_AGENTS = ("Adam DQN, 500,000 steps", "Adam DQN, 1,000,000", "The best of six, 1,000,000")
-DOPAMINE = {
-    "Boxing": (-2.35, 16.06, 45.42),
-    "Breakout": (6.52, 18.86, 32.13),
-    "Qbert": (447.47, 746.81, 2443.83),
-    "Seaquest": (300.71, 347.88, 1194.46),
-}
+# MR.Q (Fujimoto et al. 2025) after 100,000 steps with sticky actions.
+MRQ = {"Freeway": 30.0, "Robotank": 7.2, "Tutankham": 70.9, "Up N Down": 4240.6}
 
 
 def atari_100k(agent):
