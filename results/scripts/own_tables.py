@@ -1,13 +1,10 @@
 """The tables that single studies have beside the usual ones. `publish.py` writes them."""
 
-from pathlib import Path
-
 import numpy as np
 from published_scores import ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
 
 from backtrail.report.comparisons import AGGREGATES, human_scale
-from backtrail.report.groups import grouped, settings_of
-from backtrail.report.runs import read_runs
+from backtrail.report.groups import settings_of
 from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import final_score, scores_of
 from backtrail.report.tables import Summary
@@ -77,18 +74,6 @@ def beside_mrq(groups):
     return [Summary("Beside MR.Q", note, ["Game", "Random", "Backtrail", "MR.Q", "Ratio of gains over random"], rows)]
 
 
-def ablation(groups):
-    """Beside the whole recipe's runs in the Atari-100k study."""
-    (recipe,) = scores_of(grouped(read_runs(Path(__file__).parents[1] / "atari100k/runs"))).values()
-    games, overall = sorted(groups), ("Mean", "Median")
-    rows = [
-        [arm, *(f"{own[game].mean():,.1f}" for game in games), *(aggregate(name, own, games) for name in overall)]
-        for arm, own in {"the whole recipe": recipe, **scores_of(groups)}.items()
-    ]
-    note = "Stochastic scores at 100,000 steps. The mean and the median are of human-normalised ones."
-    return [Summary("One part changed", note, ["Arm", *games, *overall], rows)]
-
-
 def arms_of(groups):
     return [(env, agent) for env in sorted(groups) for agent in sorted(groups[env])]
 
@@ -145,7 +130,6 @@ def milestones(groups):
 
 BY_STUDY = dict(
     atari100k=atari100k,
-    ablation=ablation,
     sticky=beside_mrq,
     pong=each_seed,
     planning=milestones,
