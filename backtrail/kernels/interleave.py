@@ -11,8 +11,8 @@ def interleaved(frames: Tensor, centre: Tensor, gain: float, dtype: torch.dtype)
     """`(frames - centre) * gain`, channels-last, in fp32 or bf16. `centre` is fp32, with the shape of one frame."""
     count, channels, height, width = frames.shape
     out = torch.empty((count, height, width, channels), dtype=dtype)
-    bits = out.view(torch.uint16 if dtype == torch.bfloat16 else torch.uint32).numpy().reshape(count, -1)
-    planes = frames.contiguous().numpy().reshape(count, channels, -1)
+    bits = out.view(torch.uint16 if dtype == torch.bfloat16 else torch.uint32).flatten(1).numpy()
+    planes = frames.contiguous().flatten(2).numpy()
     _interleave(planes, centre.contiguous().numpy().reshape(channels, -1), np.float32(gain), (0,) * channels, bits)
     return out.permute(0, 3, 1, 2)
 

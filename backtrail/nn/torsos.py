@@ -84,14 +84,14 @@ class Pixels(nn.Module):
         return x.mul_(self.gain)
 
     def in_one_pass(self, frames: Tensor) -> Tensor:
-        """`forward`, in the precision that a convolution will read it in."""
+        """`forward` of frames that are `without_blanks`, in the precision that a convolution will read it in."""
         whole = is_plain_data(frames) and frames.dtype in (torch.uint8, torch.int16)
         if not (whole and self.centred and frames.shape[1:] == self.background.shape[1:]):
             return self(frames)
         from backtrail.kernels.interleave import interleaved
 
         dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
-        return interleaved(self.without_blanks(frames), self.background, self.gain, dtype)
+        return interleaved(frames, self.background, self.gain, dtype)
 
     def frames_of(self, pixels: Tensor) -> Tensor:
         """The inverse of `forward`, in floats."""
@@ -127,9 +127,8 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
             return super().forward(x)
         pixels, *layers = self
         if type(pixels) is Pixels and not pixels.offset and not is_watched([pixels]):
-            done = convolve(
-                layers, pixels.without_blanks(x), pixels.background if pixels.centred else None, pixels.gain
-            )
+            x = pixels.without_blanks(x)
+            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain)
             x, count = done or (pixels.in_one_pass(x), 0)
         else:
             x = pixels(x)

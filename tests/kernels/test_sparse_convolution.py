@@ -283,3 +283,12 @@ def test_frames_that_change_everywhere_are_made_floats_in_one_pass_with_the_same
         fast(frames)
     assert seen[0].dtype == dtype and torch.equal(seen[0], expected)
     assert seen[0].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("count", [0, 12])
+def test_flickering_frames_that_change_everywhere_give_the_plain_output(count):
+    (plain, fast), frames = encoders(), stacks("noise", 42)[:count]
+    frames[::2, 1] = 0
+    for encoder in (plain, fast):
+        encoder[0].calibrated.fill_(2)
+    torch.testing.assert_close(fast(frames), plain(frames))
