@@ -82,13 +82,16 @@ class RunSpec:
         return agent
 
     def origins(self) -> Iterator[tuple[str, Any, str]]:
-        """Each setting of the agent and of the run, its value, and where that came from."""
-        agent, run, _ = self._checked()
+        """Each setting of the agent, the run and the environments, its value, and where that came from."""
+        agent, run, options = self._checked()
         for name, value, origin in agent.resolved.lines():
             yield name, self.arguments.get(name, "auto") if name == "device" else value, self._origin(name, origin)
         for name, value in run.as_json().items():
             usual = DEFAULT if value == getattr(RunSettings, name) else f"{agent.preset} {agent.family} run"
             yield name, value, self._origin(name, GIVEN if name in self.run or self.resumed else usual)
+        for name, value in options.as_json().items():
+            usual = DEFAULT if value == getattr(EnvSettings, name) else "to suit the agent"
+            yield name, value, self._origin(name, GIVEN if name in self.env_options else usual)
 
     def _origin(self, name: str, origin: str) -> str:
         if origin != GIVEN or name in self._typed:

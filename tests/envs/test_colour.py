@@ -53,6 +53,12 @@ def test_replay_gives_it_back_and_keeps_each_grey_frame_once():
     assert store.obs[0].grey.stacked and not store.obs[0].grey.whole and store.history == 3
 
 
+def test_a_dry_run_says_that_the_game_will_be_in_colour(capsys):
+    main(["train", "dqn", GAME, "--dry-run", "--flicker", "0.5", "--replay-capacity", "3000"])
+    rows = {name: rest for name, *rest in (line.split(None, 2) for line in capsys.readouterr().out.splitlines())}
+    assert (rows["colour"], rows["flicker"]) == (["True", "to suit the agent"], ["0.5", "given"])
+
+
 def test_the_command_chooses_colour_and_the_agent_keeps_it(tmp_path):
     def shape(*flags):
         main(["train", *flags, "--out", str(out := tmp_path / str(len([*tmp_path.iterdir()]))), "--no-progress"])
