@@ -1,11 +1,13 @@
 """Compiling loops with numba. It takes a while to import, so modules that use it are imported when first needed."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -13,6 +15,12 @@ R = TypeVar("R")
 
 class _OptionalCache(FunctionCache):
     """numba's own cache raises when its folder is full or a file is damaged. Here that only costs a compilation."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        """numba looks for edits in the function's file alone, but compiles in what it calls from the files beside."""
+        super().__init__(function)
+        stamp = {path.name: path.stat().st_mtime for path in Path(inspect.getfile(function)).parent.glob("[!.]*.py")}
+        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:

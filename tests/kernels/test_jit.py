@@ -1,4 +1,5 @@
 import errno
+import os
 
 import numba
 import pytest
@@ -23,6 +24,21 @@ def test_a_damaged_cache_is_written_again(suffix, tmp_path):
     first, second = jit(doubled), jit(doubled)
     assert (first(2), second(3)) == (4, 6)
     assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+
+
+def test_an_edit_to_a_file_beside_a_loop_compiles_it_again(tmp_path, monkeypatch):
+    (tmp_path / "cached_loop.py").write_text("def same(x):\n    return x\n")
+    (helper := tmp_path / "helper.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    from cached_loop import same
+
+    def is_cached():
+        (compiled := jit(same))(1)
+        return bool(compiled.stats.cache_hits)
+
+    assert [is_cached(), is_cached()] == [False, True]
+    os.utime(helper, (1, 1))
+    assert [is_cached(), is_cached()] == [False, True]
 
 
 def test_a_full_cache_stops_nothing(tmp_path, monkeypatch):
