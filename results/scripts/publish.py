@@ -10,8 +10,8 @@ import math
 import shutil
 from pathlib import Path
 
+import own_figures
 import own_tables
-from published_scores import CLEANRL_PPO, MARKS
 
 import backtrail as bt
 from backtrail.report.groups import grouped
@@ -22,6 +22,7 @@ from backtrail.report.tables import Summary, as_markdown
 RESULTS, TRAINED = Path(__file__).parents[1], Path("runs")
 STUDIES = sorted(path.parent.name for path in RESULTS.glob("*/*.toml"))
 NOT_DRAWN = ("taxi", "frozenlake", "blackjack")  # a mean of 20 such short games is mostly noise
+BORROWED = {"policies-pong": ["pong/runs"]}  # other studies' runs that a figure shows too
 LARGEST = {"scores.txt": math.inf, "episodes.csv": 150_000, "statistics.csv": 20_000}  # bytes that are published
 
 
@@ -65,33 +66,13 @@ def page(title, arguments, summaries):
 def draw(study):
     home = RESULTS / study
     arms = [arm for arm in sorted(home.glob("runs/*")) if not any(game in arm.name.lower() for game in NOT_DRAWN)]
-    arms += sorted(RESULTS.glob("pong/runs/*")) * (study == "policies-pong")  # DQN
+    arms += [RESULTS / arm for arm in BORROWED.get(study, ())]
     y = "return" if any(home.glob("runs/*/*/episodes.csv")) else "mean"
-    is_crowded = len(grouped(read_runs(arms))) > 4 or study == "policies-pong"
+    is_crowded = len(grouped(read_runs(arms))) > 4 or study in BORROWED
     figure = bt.plot(arms, y=y, width="page" if is_crowded else None)
-    if study == "planning":
-        bt.plot(arms, home / "by-time.png", x="time")
-        for axes in figure.axes:
-            mark_published(axes)
-    if study == "mujoco":
-        for axes in figure.axes:
-            axes.axhline(score := CLEANRL_PPO[axes.get_title()], color="0.3", linestyle=":", linewidth=1)
-            axes.annotate(
-                "CleanRL", (1, score), (-3, -10), ("axes fraction", "data"), "offset points", ha="right", size=8
-            )
-    if study == "planning-atari":
-        bt.plot(arms, home / "aggregates.png", kind="aggregates")
+    if study in own_figures.BY_STUDY:
+        own_figures.BY_STUDY[study](figure, arms, home)
     figure.savefig(home / "curves.png", dpi=200 if figure.is_printed else "figure")
-
-
-def mark_published(axes):
-    for name, (steps, scores) in MARKS.items():
-        at, left = (steps, scores[axes.get_title()]), name != "SPR"  # two marks nearly coincide on Breakout
-        axes.plot(*at, "x", color="0.3")
-        axes.annotate(
-            name, at, (-5 if left else 5, -3), textcoords="offset points", fontsize=8, ha="right" if left else "left"
-        )
-    axes.set_xlim(0, max(steps for steps, _ in MARKS.values()) + 10_000)
 
 
 def ship(run, config, folder):
