@@ -1,7 +1,7 @@
 """The tables that single studies have beside the usual ones. `publish.py` writes them."""
 
 import numpy as np
-from published_scores import ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
+from published_scores import AT_500K, ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
 
 from backtrail.report.comparisons import AGGREGATES, human_scale
 from backtrail.report.groups import settings_of
@@ -74,6 +74,16 @@ def beside_mrq(groups):
     return [Summary("Beside MR.Q", note, ["Game", "Random", "Backtrail", "MR.Q", "Ratio of gains over random"], rows)]
 
 
+def whole_run(groups):
+    ((game, panel),) = groups.items()
+    ((run,),) = panel.values()
+    ours = run.last["mean"], final_score(run), run.y[run.x > 250_000].mean()
+    note = "MR.Q's score is an evaluation. Dopamine's are of training games in the last 250,000 steps."
+    header = ["Game", "Greedy", "Stochastic", "Training games in the last 250,000 steps", *AT_500K[game]]
+    row = [game, *(f"{score:,.0f}" for score in (*ours, *AT_500K[game].values()))]
+    return [Summary("Beside published agents", note, header, [row])]
+
+
 def arms_of(groups):
     return [(env, agent) for env in sorted(groups) for agent in sorted(groups[env])]
 
@@ -132,6 +142,7 @@ BY_STUDY = dict(
     atari100k=atari100k,
     sticky=beside_mrq,
     pong=each_seed,
+    seaquest=whole_run,
     planning=milestones,
     mujoco=beside_cleanrl,
 ) | {"mujoco-100k": by_step, "policies-pong": by_step, "on-policy": medians}

@@ -35,6 +35,10 @@ ATARI_100K = {
 # MR.Q (Fujimoto et al. 2025) after 100,000 steps with sticky actions.
 MRQ = {"Freeway": 30.0, "Robotank": 7.2, "Tutankham": 70.9, "Up N Down": 4240.6}
 
+# After 500,000 steps with sticky actions: MR.Q's evaluations, and the training games of Dopamine's agents
+# (Castro et al. 2018) in the last 250,000 steps.
+AT_500K = {"Seaquest": {"MR.Q": 1769.9, "Dopamine's Adam DQN": 300.71, "Dopamine's IQN": 389.68}}
+
 
 def atari_100k(agent):
     return {game: scores[list(IQMS).index(agent)] for game, scores in ATARI_100K.items()}
