@@ -14,31 +14,13 @@ from backtrail.base.seeding import stream
 from backtrail.base.spaces import ColourStack
 from backtrail.envs.base import Envs, Info, Seeds, Step
 from backtrail.envs.colour import luma_and_chroma
+from backtrail.envs.emulators import SeparateEmulators, vector_emulator
 from backtrail.envs.games import Rules
 from backtrail.envs.games import find_game as find_game
 from backtrail.envs.local import GymEnvs
 
 SIDE = 84
 RESEED_AFTER = 10_000  # seeding reloads the ROM, which takes as long as some 200 steps
-
-
-def vector_emulator(rom: str, rules: Rules, n_envs: int, **picture: Any) -> AtariVectorEnv:
-    """Its same-step autoreset gives a stale last frame. In next-step mode, a reset by hand skips the dummy step."""
-    assert isinstance(rules.frameskip, int)
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return AtariVectorEnv(
-        rom,
-        n_envs,
-        repeat_action_probability=rules.repeat_action_probability,
-        frameskip=rules.frameskip,
-        maxpool=rules.frameskip > 1,
-        full_action_space=rules.full_action_space,
-        max_num_frames_per_episode=rules.max_num_frames_per_episode or 2**31 - 1,
-        noop_max=rules.noop_max,
-        use_fire_reset=rules.use_fire_reset,
-        reward_clipping=False,
-        **picture,
-    )
 
 
 class AtariEnvs(Envs):
@@ -57,15 +39,24 @@ class AtariEnvs(Envs):
         frame_stack: int,
         threads: int,
         colour: bool = False,
+        may_rest: bool = False,
     ) -> None:
         picture = dict(stack_num=1 if colour else frame_stack, grayscale=not colour)
-        self._ale = vector_emulator(rom, rules, n_envs, num_threads=min(threads, n_envs), **picture)
+        self._ale: AtariVectorEnv | SeparateEmulators = (
+            SeparateEmulators([vector_emulator(rom, rules, 1, num_threads=1, **picture) for _ in range(n_envs)])
+            if may_rest
+            else vector_emulator(rom, rules, n_envs, num_threads=min(threads, n_envs), **picture)
+        )
         space = ColourStack(frame_stack, SIDE, SIDE) if colour else self._ale.single_observation_space
         super().__init__(n_envs, space, self._ale.single_action_space, seed)
         self.rom, self.rules, self._flicker = rom, rules, flicker
         self._stacks = np.zeros((n_envs, *space.shape), np.uint8) if isinstance(space, ColourStack) else None
         self._blank = np.zeros((n_envs, frame_stack), bool)
         self._rngs = [np.random.default_rng() for _ in range(n_envs)]
+
+    def rest(self, which: np.ndarray) -> None:
+        if isinstance(self._ale, SeparateEmulators):
+            self._ale.resting |= which
 
     def _reset(self, mask: np.ndarray, seeds: Seeds, partial: bool) -> tuple[np.ndarray, Info]:
         lanes = np.flatnonzero(mask)

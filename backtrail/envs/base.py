@@ -88,6 +88,9 @@ class Envs(VectorEnv):
         self._awaiting_reset = step[2] | step[3]
         return step
 
+    def rest(self, which: np.ndarray) -> None:
+        """What these environments give is not needed until they are reset, so they may stand still."""
+
     def record_spec(self) -> tuple[tuple[int, ...], Any]:
         """The shape and dtype in which a checkpoint keeps one environment's action."""
         space = self.single_action_space

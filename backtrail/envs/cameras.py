@@ -11,7 +11,8 @@ import numpy as np
 
 from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import UsageError
-from backtrail.envs.atari import AtariEnvs, SingleGame, vector_emulator
+from backtrail.envs.atari import AtariEnvs, SingleGame
+from backtrail.envs.emulators import vector_emulator
 from backtrail.envs.make import is_instance, open_envs
 from backtrail.envs.names import is_atari, resolve
 from backtrail.settings.env import EnvSettings

@@ -78,13 +78,15 @@ def is_preprocessed(env: object, options: EnvSettings) -> bool:
     return is_atari(env) and "obs_type" not in (options.env_kwargs or {})
 
 
-def open_envs(env: Any, n_envs: int | None, seed: int, options: EnvSettings, threads: int) -> Envs:
+def open_envs(
+    env: Any, n_envs: int | None, seed: int, options: EnvSettings, threads: int, may_rest: bool = False
+) -> Envs:
     env = resolve(env)
     options = options.updated({"wrappers": [as_wrapper(wrapper) for wrapper in options.wrappers or ()]})
     if options.colour and not is_preprocessed(env, options):
         raise UsageError("colour is for Atari games given by name, with no obs_type. Leave it out.")
     if isinstance(env, str) and (game := find_game(env)):
-        return _open_game(env, game, n_envs or 1, seed, options, threads)
+        return _open_game(env, game, n_envs or 1, seed, options, threads, may_rest)
     if options.sticky:
         raise UsageError("sticky is for Atari games given by name. Leave it out, or wrap your environment.")
     if is_instance(env):
@@ -97,7 +99,9 @@ def open_envs(env: Any, n_envs: int | None, seed: int, options: EnvSettings, thr
     return _side_by_side(make_all(make, n_envs or 1, options.subprocess, seed), seed)
 
 
-def _open_game(name: str, game: Game, n_envs: int, seed: int, options: EnvSettings, threads: int) -> Envs:
+def _open_game(
+    name: str, game: Game, n_envs: int, seed: int, options: EnvSettings, threads: int, may_rest: bool
+) -> Envs:
     kwargs = kwargs_of(name, game, options)
     if "obs_type" in kwargs:
         if "noframeskip" in name.lower() and "frameskip" not in (options.env_kwargs or {}):
@@ -108,7 +112,7 @@ def _open_game(name: str, game: Game, n_envs: int, seed: int, options: EnvSettin
     else:
         rules, frames, colour = rules_of(kwargs), options.frame_stack or 4, bool(options.colour)
         if rules.suit_vector_emulator and not options.wrappers:
-            return AtariEnvs(game.rom, rules, n_envs, seed, options.flicker, frames, threads, colour)
+            return AtariEnvs(game.rom, rules, n_envs, seed, options.flicker, frames, threads, colour, may_rest)
         make = functools.partial(_stacked_game, functools.partial(SingleGame, game.rom, rules, colour), options, frames)
     return SingleAtariEnvs(make_all(make, n_envs, options.subprocess, seed), seed)
 

@@ -124,14 +124,16 @@ def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
 def evaluation_envs(agent: Any, env: Any, settings: EvalSettings, options: EnvSettings) -> Iterator[Envs]:
     rounds = -(-settings.episodes // (settings.n_envs or (MOST_SIDE_BY_SIDE if is_batched(agent) else 1)))
     n_envs = size_of(env) or -(-settings.episodes // rounds)  # no more than the last round needs
-    with opened(env, n_envs, settings.seed, options, usable_cores()) as envs:
+    with opened(env, n_envs, settings.seed, options, usable_cores(), may_rest=True) as envs:
         yield envs
 
 
 @contextlib.contextmanager
-def opened(env: Any, n_envs: int, seed: int, options: EnvSettings, threads: int) -> Iterator[Envs]:
+def opened(
+    env: Any, n_envs: int, seed: int, options: EnvSettings, threads: int, may_rest: bool = False
+) -> Iterator[Envs]:
     """Environments that are closed afterwards, unless they are the caller's."""
-    envs = open_envs(env, n_envs, seed, options, threads)
+    envs = open_envs(env, n_envs, seed, options, threads, may_rest)
     try:
         yield envs
     finally:
@@ -182,6 +184,7 @@ def _play(
                     break
                 if ended.any():
                     player.reset(None, ended)
+                    envs.rest(~playing)  # one game may stall for a hundred times as long as the others last
                 if check is not None:
                     check()
     by_agent, share = dict(zip(envs.agent_names, returns.T.tolist())), changed / int(lengths.sum()) if plans else None
