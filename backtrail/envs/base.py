@@ -89,7 +89,7 @@ class Envs(VectorEnv):
         return step
 
     def rest(self, which: np.ndarray) -> None:
-        """What these environments give is not needed until they are reset, so they may stand still."""
+        """The environments marked in `which` may stand still until they are reset, as nothing will read them."""
 
     def record_spec(self) -> tuple[tuple[int, ...], Any]:
         """The shape and dtype in which a checkpoint keeps one environment's action."""
