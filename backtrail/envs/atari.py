@@ -54,10 +54,6 @@ class AtariEnvs(Envs):
         self._blank = np.zeros((n_envs, frame_stack), bool)
         self._rngs = [np.random.default_rng() for _ in range(n_envs)]
 
-    def rest(self, which: np.ndarray) -> None:
-        if isinstance(self._ale, SeparateEmulators):
-            self._ale.resting |= which
-
     def _reset(self, mask: np.ndarray, seeds: Seeds, partial: bool) -> tuple[np.ndarray, Info]:
         lanes = np.flatnonzero(mask)
         for lane in lanes:
@@ -70,7 +66,10 @@ class AtariEnvs(Envs):
         return self._latest
 
     def _send(self, actions: np.ndarray) -> None:
-        self._ale.send(actions)
+        if isinstance(self._ale, SeparateEmulators):
+            self._ale.send(actions, np.flatnonzero(~self._resting))
+        else:
+            self._ale.send(actions)
 
     def _recv(self) -> Step:
         obs, reward, terminated, truncated, info = self._ale.recv()

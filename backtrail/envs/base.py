@@ -42,6 +42,7 @@ class Envs(VectorEnv):
             self.action_space.seed(derive_seed(seed, "actions"))
             self.single_action_space.seed(derive_seed(seed, "action"))
         self.idle: np.ndarray | None = None  # environments whose next step will only reset them
+        self._resting = np.zeros(n_envs, bool)
         self._first_seed = seed
         self._awaiting_reset = np.ones(n_envs, bool)
         self._started = self._sent = False
@@ -62,6 +63,7 @@ class Envs(VectorEnv):
             seed = [seed if seed is None else derive_seed(int(seed), "env", i) for i in range(self.num_envs)]
         result = self._reset(mask, list(seed), partial=options is not None and "reset_mask" in options)
         self._awaiting_reset &= ~mask
+        self._resting &= ~mask
         self._started = True
         return result
 
@@ -90,6 +92,9 @@ class Envs(VectorEnv):
 
     def rest(self, which: np.ndarray) -> None:
         """The environments marked in `which` may stand still until they are reset, as nothing will read them."""
+        if self._sent:
+            raise ProtocolError("rest was called with a step under way. Call recv first.")
+        self._resting |= which
 
     def record_spec(self) -> tuple[tuple[int, ...], Any]:
         """The shape and dtype in which a checkpoint keeps one environment's action."""

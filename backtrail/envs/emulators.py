@@ -30,29 +30,30 @@ def vector_emulator(rom: str, rules: Rules, n_envs: int, **picture: Any) -> Atar
 
 
 class SeparateEmulators:
-    """They play as one vector emulator does, but that must step all its games, and here those in `resting` stand still.
+    """They play as one vector emulator does, but that must step all its games, and here only some `lanes` need move.
 
     A step of all of them costs a little more.
     """
 
     def __init__(self, games: list[AtariVectorEnv]) -> None:
-        self._games, self.resting = games, np.zeros(len(games), bool)
+        self._games = games
         self.single_observation_space = games[0].single_observation_space
         self.single_action_space = games[0].single_action_space
         self._latest: list[Any] = [None] * len(games)  # each one's observation and info
 
     def reset(self, *, seed: np.ndarray, options: Info) -> tuple[np.ndarray, Info]:
         for lane, number in zip(np.flatnonzero(options["reset_mask"]), seed):
-            self._latest[lane], self.resting[lane] = self._games[lane].reset(seed=np.array([number])), False
+            self._latest[lane] = self._games[lane].reset(seed=np.array([number]))
         return self._joined()
 
-    def send(self, actions: np.ndarray) -> None:
-        for lane in np.flatnonzero(~self.resting):
+    def send(self, actions: np.ndarray, lanes: np.ndarray) -> None:
+        self._moving = lanes
+        for lane in lanes:
             self._games[lane].send(actions[lane : lane + 1])
 
     def recv(self) -> Step:
         reward, (terminated, truncated) = np.zeros(len(self._games), np.int32), np.zeros((2, len(self._games)), bool)
-        for lane in np.flatnonzero(~self.resting):
+        for lane in self._moving:
             obs, (reward[lane],), (terminated[lane],), (truncated[lane],), info = self._games[lane].recv()
             self._latest[lane] = obs, info
         obs, info = self._joined()

@@ -87,14 +87,18 @@ class GymEnvs(Envs):
     def _send(self, actions: Any) -> None:
         self._actions = self._split(actions)
         if self._subprocess:
-            for worker, action in zip(self._envs, self._actions):
-                worker.send("step", action)
+            for worker, action, rests in zip(self._envs, self._actions, self._resting.tolist()):
+                if not rests:
+                    worker.send("step", action)
 
     def _recv(self) -> Step:
-        if self._subprocess:
-            results = [worker.recv() for worker in self._envs]
-        else:
-            results = [env.step(action) for env, action in zip(self._envs, self._actions)]
+        nothing = [0.0] * len(self.agent_names) or 0.0
+        results = [
+            (obs, nothing, False, False, info) if rests else env.recv() if self._subprocess else env.step(action)
+            for env, action, rests, obs, info in zip(
+                self._envs, self._actions, self._resting.tolist(), self._obs, self._infos
+            )
+        ]
         obs, reward, terminated, truncated, infos = zip(*results)
         self._obs, self._infos = list(obs), list(infos)
         batch, info = self._batch()

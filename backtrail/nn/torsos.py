@@ -75,8 +75,11 @@ class Pixels(nn.Module):
         return frames + blank * self.background.to(frames.dtype)  # on bytes, torch.where is ten times slower
 
     def forward(self, frames: Tensor) -> Tensor:
+        return self._as_floats(self.without_blanks(frames))
+
+    def _as_floats(self, frames: Tensor) -> Tensor:
         # Interleaving the channels by stacking them takes under half the time of a strided copy.
-        x = torch.stack(self.without_blanks(frames).unbind(1), -1).permute(0, 3, 1, 2)
+        x = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2)
         in_bf16 = x.dtype == torch.uint8 and x.is_cpu and torch.is_autocast_enabled("cpu")
         x = x.bfloat16() if in_bf16 else x.float()  # bf16 holds bytes and their differences exactly
         if self.centred or self.offset:
@@ -87,7 +90,7 @@ class Pixels(nn.Module):
         """`forward` of frames that are `without_blanks`, in the precision that a convolution will read it in."""
         whole = is_plain_data(frames) and frames.dtype in (torch.uint8, torch.int16)
         if not (whole and self.centred and frames.shape[1:] == self.background.shape[1:]):
-            return self(frames)
+            return self._as_floats(frames)
         from backtrail.kernels.interleave import interleaved
 
         dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32

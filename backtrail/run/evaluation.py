@@ -168,6 +168,7 @@ def _play(
         episode = first + np.arange(lanes)
         playing = episode < settings.episodes
         player.reset([derive_seed(seed, "episode", int(index)) for index in episode])
+        envs.rest(~playing)
         with (
             agent.eval_mode(settings.policy, explorer, derive_seed(seed, "round", first)),
             seeded_torch(seed, device_of(agent)),

@@ -1,13 +1,10 @@
 """The tables that single studies have beside the usual ones. `publish.py` writes them."""
 
-from pathlib import Path
-
 import numpy as np
 from published_scores import AT_500K, ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
 
 from backtrail.report.comparisons import AGGREGATES, human_scale
-from backtrail.report.groups import grouped, settings_of
-from backtrail.report.runs import read_runs
+from backtrail.report.groups import settings_of
 from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import final_score, scores_of
 from backtrail.report.tables import Summary
@@ -65,10 +62,8 @@ def atari100k(groups):
 
 
 def ablation(groups):
-    """Beside the whole recipe's runs in the Atari-100k study."""
-    (recipe,) = scores_of(grouped(read_runs(Path(__file__).parents[1] / "atari100k/runs"))).values()
     games, rows = sorted(groups), []
-    for arm, own in {"the whole recipe": recipe, **scores_of(groups)}.items():
+    for arm, own in scores_of(groups).items():
         each = [" and ".join(f"{score:,.0f}" for score in own[game]) for game in games]
         rows.append([arm, *each, aggregate("Mean", own, games)])
     note = "Each seed's stochastic score at 100,000 steps."
