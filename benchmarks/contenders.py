@@ -50,7 +50,7 @@ def backtrail(work, device, clock):
     if work != "cartpole":
         settings["preset"] = "light"  # which adds nothing to those
     if work == "recurrent":
-        recurrence = bt.Recurrence(previous_inputs=False, skip=False)
+        recurrence = bt.Recurrence(previous_inputs=False, skip=False, hidden_layer=False)
         settings |= dict(
             recurrent=True, sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
         )

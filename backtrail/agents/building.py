@@ -89,6 +89,7 @@ def build_network(
     *,
     previous_actions: int = 0,
     skip: bool = True,
+    hidden_layer: bool = False,
     noisy_sigma: float | None = None,
     bare_features: bool = False,
 ) -> Network:
@@ -114,7 +115,7 @@ def build_network(
                 torso = BuiltinTorso(layout, model, settings.hidden_size)
                 if bare_features:
                     torso.size, torso.dense = torso.dense[0].in_features, nn.Sequential()  # type: ignore[assignment]
-            core = Core(settings.core, torso.size, previous_actions, skip) if settings.recurrent else None
+            core = Core(settings.core, torso.size, previous_actions, skip, hidden_layer) if settings.recurrent else None
             # cuDNN differentiates a recurrent layer only in training mode.
             has_modes = isinstance(model, Torso) or settings.recurrent
             network = ComposedNetwork(torso, torso.size, core, lambda noise: make_head(torso.size, noise), has_modes)

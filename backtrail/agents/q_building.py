@@ -92,6 +92,7 @@ def _network(plan: Blueprint, codec: Codec, head: Head) -> Network:
         read=functools.partial(_read, head, n_actions),
         previous_actions=n_actions if settings.recurrence.previous_inputs else 0,
         skip=settings.recurrence.skip,
+        hidden_layer=settings.recurrence.hidden_layer,
         noisy_sigma=settings.noisy_sigma if settings.noisy else None,
         bare_features=has_own_hidden and plan.choices["model"] == "nature" and not settings.recurrent,
     )

@@ -13,15 +13,22 @@ class Core(nn.Module):
 
     With `n_actions` above 0 it also reads the previous action and reward. With `skip` its input is added to
     its output, so that what needs no memory is learned as fast as without a core.
+
+    With `hidden_layer` a dense layer follows, which reads the two side by side. Otherwise the values must be linear
+    in the core's output, so the same units have to keep a memory and judge it.
     """
 
-    def __init__(self, kind: str, size: int, n_actions: int, skip: bool) -> None:
+    def __init__(self, kind: str, size: int, n_actions: int, skip: bool, hidden_layer: bool = False) -> None:
         super().__init__()
         self.size, self.n_actions, self.skip = size, n_actions, skip
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(size + (n_actions + 1 if n_actions else 0), size)
         self.state_size = 2 * size if kind == "lstm" else size
         with torch.no_grad():  # the second gate is LSTM's forget gate and GRU's update gate: start by remembering
             self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] += 1.0
+        self.has_hidden_layer = hidden_layer
+        if hidden_layer:
+            self.norm = nn.LayerNorm(size)
+            self.dense = nn.Sequential(nn.Linear(size * (1 + skip), size), nn.LayerNorm(size), nn.ReLU(True))
 
     def forward(self, features: Tensor, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
         x = features
@@ -38,4 +45,7 @@ class Core(nn.Module):
         else:
             output, h = self.rnn(x, state[None].contiguous())
             state = h[0]
+        if self.has_hidden_layer:
+            output = self.norm(output)
+            return self.dense(torch.cat([output, features], -1) if self.skip else output), state
         return (output + features if self.skip else output), state

@@ -28,7 +28,8 @@ class Recurrence(Settings):
 
     period: int | None = setting(None, "Steps between the starts of windows. None is sequence_length.", low=1)
     previous_inputs: bool = setting(True, "Feed the core the previous action and reward.")
-    skip: bool = setting(True, "Add the core's input to its output.")
+    skip: bool = setting(True, "Pass the core's input on with its output.")
+    hidden_layer: bool = setting(False, "Put a dense layer between the core and the head.")
 
 
 GRAPH_SETTINGS = ("backups", "teach", "doubt", "min_repeats", "min_tries", "links", "radius", "explore", "trials")

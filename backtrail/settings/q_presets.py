@@ -42,7 +42,8 @@ SCREEN: dict[str, Any] = {
     "optimization.final_lr_ratio": 0.2,
     "optimization.lr_decay_steps": None,
 }
-ATARI = SCREEN | {"replay_capacity": 500_000}
+_ATARI_REPLAY = {"replay_capacity": 500_000}
+ATARI = SCREEN | _ATARI_REPLAY
 LIGHT = {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 20_000)",
     "lr": 1.5e-3,
@@ -84,8 +85,16 @@ VECTOR: dict[str, Any] = {
 }
 
 _R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
-# Short windows pay for more updates, since each of their steps goes through the network.
-_WINDOWS = _R2D2 | {"sequence_length": 8, "burn_in": 4, "update_interval": 32, "target_update_interval": 384}
+# Short windows and a narrow core pay for more updates, since each of their steps goes through the network.
+_WINDOWS = _R2D2 | {
+    "sequence_length": 8,
+    "burn_in": 4,
+    "hidden_size": 128,
+    "recurrence.hidden_layer": True,
+    "update_interval": 32,
+    "target_update_interval": 384,
+    "optimization.final_lr_ratio": 0.1,
+}
 RECURRENT_LIGHT = LIGHT | _WINDOWS | {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 10_000)",
     "target_update_interval": 768,
@@ -185,7 +194,7 @@ PRESETS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
     ("quick", "grid"): (GRID, RECURRENT_GRID),
     ("quick", "vector"): (VECTOR, RECURRENT_VECTOR),
     ("quick", "table"): (VECTOR, RECURRENT_TABLE),
-    ("light", "atari"): (LIGHT, RECURRENT_LIGHT),
+    ("light", "atari"): (LIGHT, RECURRENT_LIGHT | _ATARI_REPLAY),
     ("light", "screen"): (LIGHT, RECURRENT_LIGHT),
     ("long", "atari"): (ATARI | _LONG, ATARI | _WINDOWS | _LONG),
     ("long", "screen"): (SCREEN | _LONG, SCREEN | _WINDOWS | _LONG),
@@ -250,6 +259,8 @@ def _with_model(found: Resolved, task: Task) -> Iterator[Table]:
         yield Table("with your own whole network", plain)
     if task.own_model:  # which gets the environment's own dtype
         yield Table("with your own model", {"augment": []} if found.choices.get("augment") else {})
+    if found.settings.hidden_size and found.choices.get("model") in ("nature", "impala"):
+        yield Table("with a published network", {"hidden_size": None})
     if task.model_episode_steps:
         whole = {"sequence_length": task.model_episode_steps, "burn_in": 0, "recurrence.period": None}
         yield Table("with a model of whole episodes", whole)

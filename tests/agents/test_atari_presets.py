@@ -116,3 +116,26 @@ def test_the_recipe_resumes_to_the_same_weights_and_exports(tmp_path):
     obs = np.random.default_rng(0).integers(256, size=(3, 6, 84, 84), dtype=np.uint8)
     exported = session.run(None, {session.get_inputs()[0].name: obs})[0]
     assert exported == pytest.approx(np.asarray(whole.q_values(obs)), abs=1e-3)
+
+
+def test_a_recurrent_agents_narrow_core_gives_way_to_a_published_network():
+    choices = {}, {"model": "nature"}, {"model": "nature", "hidden_size": 32}
+    assert [agent_for(recurrent=True, **choice).model.core.size for choice in choices] == [128, 512, 32]
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_hidden_layer_judges_the_memory_and_leaves_it_as_it_is(skip):
+    def standard(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    settings = dict(cls=bt.agents.RecurrentDQN, hidden_size=6)
+    core = agent_for(**settings, recurrence={"skip": skip}).model.core
+    bare = agent_for(**settings, recurrence={"skip": False, "hidden_layer": False}).model.core
+    bare.rnn.load_state_dict(core.rnn.state_dict())
+    features, state = torch.randn(5, 2, 6), torch.randn(2, 12)
+    with torch.no_grad():
+        (found, after), (memory, bare_after) = core(features, state, None), bare(features, state, None)
+    weight, bias = (x.detach().numpy() for x in core.dense[0].parameters())
+    read = np.concatenate([standard(memory.numpy()), *[features] * skip], -1)
+    assert found.numpy() == pytest.approx(np.maximum(standard(read @ weight.T + bias), 0), abs=1e-4)
+    assert torch.equal(after, bare_after)
