@@ -92,13 +92,13 @@ class GymEnvs(Envs):
                     worker.send("step", action)
 
     def _recv(self) -> Step:
-        nothing = [0.0] * len(self.agent_names) or 0.0
-        results = [
-            (obs, nothing, False, False, info) if rests else env.recv() if self._subprocess else env.step(action)
-            for env, action, rests, obs, info in zip(
-                self._envs, self._actions, self._resting.tolist(), self._obs, self._infos
-            )
-        ]
+        results = []
+        for lane, (env, action, rests) in enumerate(zip(self._envs, self._actions, self._resting.tolist())):
+            if rests:
+                no_reward = [0.0] * len(self.agent_names) if self.agent_names else 0.0
+                results.append((self._obs[lane], no_reward, False, False, self._infos[lane]))
+            else:
+                results.append(env.recv() if self._subprocess else env.step(action))
         obs, reward, terminated, truncated, infos = zip(*results)
         self._obs, self._infos = list(obs), list(infos)
         batch, info = self._batch()

@@ -56,10 +56,11 @@ def train(study):
 def tables(study):
     """The text of its tables.md."""
     runs = read_runs(RESULTS / study / "runs")
-    scores, *overall = summaries(grouped(runs))
+    groups = grouped(runs)
+    scores, *overall = summaries(groups)
     if study == "ablation":  # its own table starts with the whole recipe
-        runs = read_runs([RESULTS / arm for arm in BORROWED[study]]) + runs
-    own = own_tables.BY_STUDY[study](grouped(runs)) if study in own_tables.BY_STUDY else []
+        groups = grouped(read_runs([RESULTS / arm for arm in BORROWED[study]]) + runs)
+    own = own_tables.BY_STUDY[study](groups) if study in own_tables.BY_STUDY else []
     return page(f"Tables of {study}", study, [*own, *overall * study.startswith("planning"), scores])
 
 
