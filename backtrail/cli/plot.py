@@ -15,6 +15,14 @@ group_option = click.option(
 )
 
 
+def _end(text: str) -> float | None:
+    return None if text == "auto" else float(text)
+
+
+def _limits_option(name: str) -> Any:
+    return click.option(name, type=_end, nargs=2, metavar="LOW HIGH", help="The axis's ends. Either may be auto.")
+
+
 @click.command()
 @paths_argument
 @click.option("--out", type=Path, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
@@ -26,6 +34,11 @@ group_option = click.option(
     help="Learning curves, or rliable's aggregates, profiles, probability of improvement, or IQM against steps.",
 )
 @width_option
+@click.option("--title", help="The figure's title.")
+@click.option("--xlabel", help="The words on the x axis.")
+@click.option("--ylabel", help="The words on the y axis.")
+@_limits_option("--xlim")
+@_limits_option("--ylim")
 @x_option
 @y_option
 @group_option

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from backtrail.report.runs import Run
+from backtrail.report.runs import POLICIES, Run
 from backtrail.report.statistics import moving_mean
 
 EPISODE_WINDOW, STRETCHES = 20, 120
@@ -15,6 +15,15 @@ def window_of(run: Run, window: int | None) -> int:
 
 def smoothed(run: Run, window: int | None) -> Points:
     return run.x, moving_mean(run.y, window_of(run, window))
+
+
+def range_seen(runs: list[Run]) -> tuple[float, float]:
+    """The lowest and the highest score of these runs, in training or in evaluation. No band goes beyond them."""
+    columns = (*POLICIES.values(), "min", "max")
+    evaluated = [run.evaluations[name] for run in runs for name in columns if name in run.evaluations]
+    scores = np.concatenate([run.y for run in runs] + evaluated)
+    scores = scores[np.isfinite(scores)]
+    return scores.min(initial=np.inf), scores.max(initial=-np.inf)
 
 
 def aligned(curves: list[Points]) -> Points:

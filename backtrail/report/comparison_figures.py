@@ -13,7 +13,7 @@ from backtrail.report.bands import Points, aligned, smoothed
 from backtrail.report.groups import Groups
 from backtrail.report.statistics import interquartile_mean, stratified_interval
 from backtrail.report.style import COLOURS, Drawing, Sheet
-from backtrail.report.summary import FINAL_SCORE, FRACTION_INTERVALS, INTERVALS, SCALES, scores_of
+from backtrail.report.summary import FINAL_SCORE, FRACTION_INTERVALS, INTERVALS, SCALES, WITHIN_SEEN, scores_of
 
 THRESHOLDS, CHECKPOINTS = 200, 20
 Drawn = tuple[Sheet, list[tuple]]
@@ -84,12 +84,14 @@ def efficiency(groups: Groups, drawing: Drawing) -> Drawn:
         whole = np.unique(whole[np.searchsorted(x[whole], np.linspace(x[whole[0]], x[whole[-1]], CHECKPOINTS))])
         xs[label], scores[label] = x[whole], {env: values[whole][:, [env == its for its, _ in own]] for env in envs}
     scale, bands = _scale(scores), {}
-    for label, games in ((label, scale.of(own)) for label, own in scores.items()):
-        low, high = stratified_interval(interquartile_mean, games)
+    scaled = {label: scale.of(own) for label, own in scores.items()}
+    seen = np.concatenate([game.ravel() for games in scaled.values() for game in games])
+    for label, games in scaled.items():
+        low, high = np.clip(stratified_interval(interquartile_mean, games), seen.min(), seen.max())
         bands[label] = np.array([xs[label], interquartile_mean(*games), low, high])
     figure, rows = _lines(bands, drawing, drawing.x, f"IQM {scale.name.lower()}", None)
     what = "stochastic evaluations" if evaluated else "learning curves"
-    figure.add_caption(f"The interquartile mean (IQM) of all runs' {what}. {_over(scale)} {INTERVALS}")
+    figure.add_caption(f"The interquartile mean (IQM) of all runs' {what}. {_over(scale)} {INTERVALS} {WITHIN_SEEN}")
     return figure, [("Agent", drawing.x, "IQM", "IQM low", "IQM high"), *rows]
 
 

@@ -13,22 +13,24 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.transforms import offset_copy
 
 from backtrail.base.errors import UsageError
 from backtrail.base.outputs import require_free
 from backtrail.report import comparison_figures
-from backtrail.report.bands import aligned, smoothed, window_of
+from backtrail.report.bands import aligned, range_seen, smoothed, window_of
 from backtrail.report.groups import Groups, distinct_runs, grouped
+from backtrail.report.markers import Markers, draw_apart
 from backtrail.report.runs import POLICIES, Run
 from backtrail.report.sources import Paths
 from backtrail.report.statistics import centre_interval, t_interval
-from backtrail.report.style import MARKERS, Drawing, Sheet, Width, require_format, save
-from backtrail.report.summary import series_read
+from backtrail.report.style import MARKERS, Drawing, Limits, Sheet, Width, require_format, save
+from backtrail.report.summary import WITHIN_SEEN, series_read
 from backtrail.report.text import for_spreadsheets, write_csv
 
 KINDS = ("curves", "aggregates", "profile", "improvement", "efficiency")
 MOST_POINTS = 20_000
+Range = tuple[float, float]
+Estimates = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def plot(
@@ -45,6 +47,11 @@ def plot(
     kind: str = "curves",
     evaluations: bool = True,
     width: Width = None,
+    title: str | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    xlim: Limits = None,
+    ylim: Limits = None,
 ) -> Figure:
     """The curves in `paths`: run folders, trees of them, or other libraries' logs. Each environment has a panel.
 
@@ -55,17 +62,21 @@ def plot(
     `out` saves the figure, and `csv` the points that were read, unsmoothed. No display is needed.
     `frame_skip` is the frames in a step, for logs that do not name their environment.
     `width` is "column", "page" or inches, for a paper. The caption is then not drawn, but is `figure.get_label()`.
+    `title`, `xlabel` and `ylabel` replace the figure's own words. `xlim` and `ylim` are every panel's (low, high),
+    where None leaves an end as it is.
 
     `kind` "aggregates", "profile", "improvement" or "efficiency" draws one of rliable's figures instead. `csv` then
     gets what is drawn.
     """
     require_format(out)
     x, y = str(x), str(y)
-    drawing = Drawing(x, y, centre, window, evaluations, width)
+    drawing = Drawing(x, y, centre, window, evaluations, width, title, xlabel, ylabel, xlim, ylim)
     if kind not in KINDS:
         raise UsageError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
     if kind != "curves" and (centre != "mean" or not evaluations or (window and kind != "efficiency")):
         raise UsageError(f"centre, window and evaluations are for curves. Leave them out for kind={kind}.")
+    if kind in ("aggregates", "improvement") and (ylabel is not None or ylim is not None):
+        raise UsageError(f"kind={kind} has names on its y axis. Leave ylabel and ylim out.")
     if window is not None and (not isinstance(window, int) or window < 1):
         raise UsageError(f"window must be a whole number of at least 1, not {window!r}.")
     if centre not in ("mean", "iqm"):
@@ -92,31 +103,38 @@ def _as_cell(value: Any) -> Any:
 def draw(kind: str, groups: Groups, drawing: Drawing) -> tuple[Sheet, Iterable[tuple]]:
     """The figure, and the rows of its CSV file."""
     if kind != "curves":
-        return getattr(comparison_figures, kind)(groups, drawing)
+        figure, rows = getattr(comparison_figures, kind)(groups, drawing)
+        figure.customise(drawing)
+        return figure, rows
     figure, uneven = Sheet(drawing.width, len(groups)), False
     styles = figure.styles_of(dict.fromkeys(label for panel in groups.values() for label in panel))
     markers = {
         label: dict(marker=shape, ms=figure.points / 1.8) for label, shape in zip(styles, itertools.cycle(MARKERS))
     }
+    evaluations: dict[Axes, list[Markers]] = {axes: [] for axes in figure.axes}
     for axes, (env, panel) in zip(figure.axes, groups.items()):
+        seen = range_seen([run for runs in panel.values() for run in runs])
         gap = min(figure.points / len(panel) / 2, 2.5)  # in points, between evaluations of one step
         for shift, (label, runs) in zip(gap * np.arange(1 - len(panel), len(panel), 2), panel.items()):
-            uneven |= _draw_curve(axes, runs, styles[label], drawing, alone=len(panel) == 1)
+            uneven |= _draw_curve(axes, runs, styles[label], drawing, seen, alone=len(panel) == 1)
             if drawing.evaluations:
                 look = dict(color=styles[label]["color"], **markers[label])
                 for policy, aside in zip(POLICIES, (shift - gap / 2, shift + gap / 2)):
-                    moved = offset_copy(axes.transData, figure, aside, units="points")
-                    _draw_evaluations(axes, runs, policy, {**_filled(look, policy), "transform": moved}, drawing.centre)
+                    if points := _evaluations(axes, runs, policy, drawing.centre, seen):
+                        evaluations[axes].append(Markers(*points, aside, _filled(look, policy)))
         if not figure.is_printed:
             figure.add_legend(axes, _entries([panel], styles, markers, drawing))
         figure.finish(axes, env or ("Other logs" if len(groups) > 1 else ""), drawing.x, drawing.y)
     if figure.is_printed:
         figure.add_legend(None, _entries(list(groups.values()), styles, markers, drawing))
     figure.add_caption(" ".join(_caption(groups, drawing, uneven)))
+    figure.customise(drawing)
+    for axes, series in evaluations.items():
+        draw_apart(figure, axes, series)
     return figure, _rows(groups, drawing)
 
 
-def _draw_curve(axes: Axes, runs: list[Run], style: dict[str, Any], drawing: Drawing, alone: bool) -> bool:
+def _draw_curve(axes: Axes, runs: list[Run], style: dict[str, Any], drawing: Drawing, seen: Range, alone: bool) -> bool:
     """Returns whether some runs end well before others."""
     runs, colour, uneven = [run for run in runs if len(run.x)], style["color"], False
     curves = [smoothed(run, drawing.window) for run in runs]
@@ -135,6 +153,7 @@ def _draw_curve(axes: Axes, runs: list[Run], style: dict[str, Any], drawing: Dra
                 continue  # seeds of one length still end their first and last episodes a little apart
             drawn = drawn if reaching[drawn[0]][some].all() else rows
             centre, low, high = np.array([centre_interval(row[some], drawing.centre) for row in values[drawn]]).T
+            low, high = np.clip([low, high], *seen)
             axes.plot(x[drawn], centre, marker="." * (len(drawn) == 1), alpha=1 if some.all() else 0.4, **style)
             band, edge = (axes.fill_between, 0) if len(drawn) > 1 else (axes.vlines, 4)
             with _growing_to(axes, x[drawn], np.array([low, high]) if some.sum() > 2 else values[drawn]):
@@ -143,8 +162,11 @@ def _draw_curve(axes: Axes, runs: list[Run], style: dict[str, Any], drawing: Dra
     return uneven
 
 
-def _draw_evaluations(axes: Axes, runs: list[Run], policy: str, look: dict[str, Any], centre: str) -> None:
-    """A lone run's interval is over its episodes, and a group's over its runs."""
+def _evaluations(axes: Axes, runs: list[Run], policy: str, centre: str, seen: Range) -> Estimates | None:
+    """Their x, their scores and their intervals' ends. The panel grows to hold them.
+
+    A lone run's interval is over its episodes, and a group's over its runs.
+    """
     column, points = POLICIES[policy], []
     by_step: dict[float, list[tuple[float, float, float]]] = {}
     for found in (run.evaluations for run in runs if column in run.last):
@@ -156,11 +178,12 @@ def _draw_evaluations(axes: Axes, runs: list[Run], policy: str, look: dict[str, 
         estimate = centre_interval(means, centre) if runs[1:] else own
         is_too_wide = len(means) == 2 or (not runs[1:] and runs[0].eval_episodes < 5)
         points.append((xs.mean(), *estimate, *((means.min(), means.max()) if is_too_wide else estimate[1:])))
-    if points:
-        x, middle, low, high, *extremes = np.array(points).T
-        with _growing_to(axes, x, np.array([middle, *extremes])):
-            axes.plot(x, middle, linestyle="", zorder=3, **look)
-            axes.vlines(x, low, high, look["color"], linewidth=0.7, alpha=0.6, transform=look["transform"])
+    if not points:
+        return None
+    x, *scores = np.array(points).T
+    middle, low, high, *extremes = np.where(np.isfinite(scores), np.clip(scores, *seen), np.nan)
+    _grow(axes, x, np.array([middle, *extremes]))
+    return x, middle, low, high
 
 
 @contextlib.contextmanager
@@ -169,6 +192,10 @@ def _growing_to(axes: Axes, x: np.ndarray, scores: np.ndarray) -> Iterator[None]
     limits = axes.dataLim.frozen()
     yield
     axes.dataLim.set(limits)
+    _grow(axes, x, scores)
+
+
+def _grow(axes: Axes, x: np.ndarray, scores: np.ndarray) -> None:
     axes.update_datalim([(at, score) for at in (min(x), max(x)) for score in scores[np.isfinite(scores)]])
     axes.autoscale()
 
@@ -206,6 +233,8 @@ def _caption(groups: Groups, drawing: Drawing, uneven: bool) -> Iterator[str]:
         yield f"Lines are the {centre} of runs, with 95% t intervals over runs."
     if drawing.evaluations and any(len(runs) == 1 and runs[0].last for runs in arms):
         yield "A single run's evaluations have 95% t intervals over episodes."
+    if any(len(runs) > 1 or (drawing.evaluations and runs[0].last) for runs in arms):
+        yield WITHIN_SEEN
     yield "Faint lines: only some runs reach this far." * uneven + series_read(groups)
 
 

@@ -26,7 +26,7 @@ from backtrail.report.sources import Paths, Source, find_sources, is_ours, is_us
 from backtrail.report.splitting import ENVIRONMENTS, HYPERPARAMETER, VARIES
 
 POLICIES = {"greedy": "mean", "stochastic": "stochastic_mean"}  # and their columns of scores.txt
-_SCORES = ("mean", "stdev", "stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
+_SCORES = ("min", "max", "mean", "stdev", "stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
 
 
 @dataclasses.dataclass

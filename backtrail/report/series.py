@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from backtrail.base.outputs import require_free
 from backtrail.report.style import COLOURS, Sheet, require_format, save
+from backtrail.report.summary import WITHIN_SEEN
 from backtrail.report.text import for_spreadsheets, write_csv
 
 Output = str | os.PathLike | None
@@ -68,11 +69,15 @@ def _draw(results: Mapping[int, Scored], name: str, x: str, title: str, note: st
     axes, means = figure.axes[0], [result.mean for result in results.values()]
     entries = {name: axes.plot(list(results), means, "o-", color=COLOURS[0], markersize=4)[0]}
     low, high = np.array([result.interval for result in results.values()]).T
-    axes.fill_between(list(results), low, high, np.isfinite(low), color=COLOURS[0], alpha=0.16, linewidth=0)
+    seen = np.concatenate([result.returns for result in results.values()])
+    ends = np.clip([low, high], seen.min(), seen.max())
+    axes.fill_between(list(results), ends[0], ends[1], np.isfinite(low), color=COLOURS[0], alpha=0.16, linewidth=0)
     if cut := [(at, result.mean) for at, result in results.items() if result.cut]:
         (entries["some episodes cut at the step cap"],) = axes.plot(*zip(*cut), "x", color=COLOURS[1], markersize=9)
     figure.finish(axes, title, x, "return")
     figure.add_legend(axes, entries)
     episodes = len(next(iter(results.values())).returns)
-    figure.add_caption(f"Each point is {episodes} episodes from the same seeds, with a 95% t interval. {note}")
+    figure.add_caption(
+        f"Each point is {episodes} episodes from the same seeds, with a 95% t interval. {WITHIN_SEEN} {note}"
+    )
     return figure

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import math
+import numbers
 import os
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,7 @@ WORDS = {
     "epsilon": "Exploration rate ε",
 }
 Width = str | float | None
+Limits = Sequence[float | None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,27 @@ class Drawing:
     window: int | None = None
     evaluations: bool = True
     width: Width = None
+    title: str | None = None
+    xlabel: str | None = None
+    ylabel: str | None = None
+    xlim: Limits = None
+    ylim: Limits = None
+
+    def __post_init__(self) -> None:
+        for name in ("xlim", "ylim"):
+            if (limits := getattr(self, name)) is not None and not _are_limits(limits):
+                raise UsageError(
+                    f"{name} must be two numbers, the lower first, not {limits!r}. "
+                    "Either may be None, or auto in a command."
+                )
+
+
+def _are_limits(limits: Any) -> bool:
+    if not hasattr(limits, "__len__") or len(limits) != 2:
+        return False
+    given = [end for end in limits if end is not None]
+    are_numbers = all(isinstance(end, numbers.Real) and math.isfinite(end) for end in given)
+    return are_numbers and (len(given) < 2 or given[0] < given[1])
 
 
 class Sheet(Figure):
@@ -100,6 +124,27 @@ class Sheet(Figure):
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
 
+    def customise(self, drawing: Drawing) -> None:
+        """Lays the user's words and limits over the finished panels."""
+        for axes in self.axes:
+            for label, words in ((axes.xaxis.label, drawing.xlabel), (axes.yaxis.label, drawing.ylabel)):
+                if words is not None and label.get_text():
+                    label.set_text(words)
+            _limit("xlim", drawing.xlim, axes.get_xlim(), axes.set_xlim)
+            _limit("ylim", drawing.ylim, axes.get_ylim(), axes.set_ylim)
+        if drawing.title is None:
+            return
+        title, size = textwrap.fill(drawing.title, self.letters() - 12), self.points + 1
+        if self.legends:  # it stands where a title would
+            self.legends[0].set_title(title)
+            self.legends[0].get_title().set(fontsize=size, parse_math=False)
+        elif len(self.axes) > 1:
+            self.suptitle(title, fontsize=size, parse_math=False)
+        if len(self.axes) == 1:
+            self.axes[0].set_title("" if self.legends else title, fontsize=size, parse_math=False)
+        else:
+            self.set_figheight(self.get_figheight() + len(title.splitlines()) * size / 48)
+
     def letters(self) -> int:
         """About how many fit across the figure."""
         return int(self.get_figwidth() * 120 / self.points)
@@ -125,6 +170,14 @@ class Sheet(Figure):
             lines = textwrap.wrap(text, self.letters() + 10)
             self.supxlabel("\n".join(lines), fontsize=8, color="0.3", parse_math=False)
             self.set_figheight(self.get_figheight() + 0.14 * len(lines))
+
+
+def _limit(name: str, wanted: Limits, drawn: tuple[float, float], set_limits: Callable[..., object]) -> None:
+    if wanted is not None:
+        low, high = (own if end is None else end for end, own in zip(wanted, drawn))
+        if low >= high:
+            raise UsageError(f"{name} leaves nothing of a panel from {drawn[0]:.3g} to {drawn[1]:.3g}. Give both ends.")
+        set_limits(low, high)
 
 
 def _inches(width: Width) -> float:

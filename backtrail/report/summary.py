@@ -13,6 +13,7 @@ from backtrail.report.statistics import ENOUGH_RUNS, mean_interval, t_interval
 from backtrail.report.tables import Cell, Estimate, Share, Span, Summary
 
 LAST_EPISODES = 20
+WITHIN_SEEN = "Intervals are cut at the lowest and highest scores seen."
 FINAL_SCORE = "Final scores are the last stochastic evaluations or, where an arm has none, the ends of the curves."
 _BOOTSTRAP = f"Intervals are 95% stratified bootstrap ones or, with fewer than {ENOUGH_RUNS} runs in an environment,"
 INTERVALS = f"{_BOOTSTRAP} jackknife t intervals. A single run gives none, and nor do runs that all score alike."

@@ -1,6 +1,7 @@
 import csv
 import io
 import itertools
+import math
 
 import pytest
 from matplotlib.text import Text
@@ -74,9 +75,45 @@ def test_a_short_run_is_not_extended_and_an_outlier_does_not_move_the_iqm(tmp_pa
 def test_a_band_is_drawn_only_from_what_was_measured(apart, tmp_path):
     """The runs swap ranks, so lines between their evaluations would all meet. Their stdev is 0.5, and t(2) 4.303."""
     runs = [[(4000 + apart * seed, seed / 2), (8000 - apart * seed, 1 - seed / 2)] for seed in range(3)]
-    (band,) = plotted(tmp_path, runs).collections
+    (band,) = plotted(tmp_path, [[(0, -9), *run, (12000, 9)] for run in runs]).collections
     x, y = band.get_paths()[0].vertices.T
-    assert set(x) == {4000, 8000} and abs(y - 0.5) == pytest.approx(4.303 * 0.5 / 3**0.5, abs=1e-3)
+    assert set(x) == {0, 4000 + 2 * apart, 8000 - 2 * apart, 12000}
+    assert abs(y[x % 12000 > 0] - 0.5) == pytest.approx(4.303 * 0.5 / 3**0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["curves", "efficiency"])
+def test_a_band_stays_within_the_scores_that_were_seen(kind, tmp_path):
+    """Uncut, the first interval would run from -112 to 142, and the second from -186 to 1,086."""
+    (band,) = plotted(tmp_path, [[(10, 5), (20, 400)], [(10, 25), (20, 500)]], kind=kind).collections
+    x, y = band.get_paths()[0].vertices.T
+    assert (y.min(), y.max()) == (5, 500) and y[x == 10].max() == pytest.approx(15 + 127.06, abs=0.1)
+
+
+@pytest.mark.parametrize("width", [None, "column"])
+def test_markers_of_equal_scores_do_not_hide_each_other(width, tmp_path):
+    for agent in ("dqn", "eva", "ppo", "a2c"):
+        write_run(tmp_path / agent, [0, 250, 500], agent, score=499)
+    figure = bt.plot(tmp_path, width=width)
+    figure.draw_without_rendering()
+    markers = [line for line in figure.axes[0].lines if line.get_linestyle() == "None"]
+    places = [line.get_transform().transform(line.get_xydata())[0] * 72 / figure.dpi for line in markers]
+    assert len(markers) == 8
+    for (one, here), (other, there) in itertools.combinations(zip(markers, places), 2):
+        assert math.dist(here, there) > (one.get_markersize() + other.get_markersize()) / 2
+
+
+def test_titles_and_limits(study, tmp_path):
+    figure = bt.plot(study, title=NASTY, ylabel="Score", xlim=(None, 35), ylim=(-1, 4))
+    assert figure.get_suptitle() == NASTY and [axes.get_title() for axes in figure.axes] == ["A", "B"]
+    for axes in figure.axes:
+        assert (axes.get_xlim(), axes.get_ylim(), axes.get_ylabel()) == ((0, 35), (-1, 4), "Score")
+    assert bt.plot(study, kind="profile", title="All").axes[0].get_title() == "All"
+    flags = "--title=Both", "--xlabel=Moves", "--ylim", "-700", "auto", "--width=page"
+    main(["plot", str(study), f"--out={tmp_path}/titled.svg", *flags])
+    assert all(f"<!-- {text} -->" in (tmp_path / "titled.svg").read_text() for text in ("Both", "Moves", "\u2212600"))
+    for wrong in ({"ylim": (3, 1)}, {"xlim": 5}, {"ylim": (99, None)}, {"ylim": (0, 1), "kind": "aggregates"}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            bt.plot(study, **wrong)
 
 
 def test_evaluations_have_intervals_over_runs_or_else_over_episodes(tmp_path):
@@ -84,7 +121,7 @@ def test_evaluations_have_intervals_over_runs_or_else_over_episodes(tmp_path):
         return next(bars for bars in bt.plot(path).axes[0].collections if hasattr(bars, "get_segments")).get_segments()
 
     for seed, score in enumerate((4, 6)):
-        write_run(tmp_path / str(seed), [1, 2], score=score)
+        write_run(tmp_path / str(seed), [-50, 50], score=score)
     assert greedy_bar(tmp_path)[0][:, 1] == pytest.approx([6 - 12.706, 6 + 12.706], abs=0.01)  # t(1)
     assert greedy_bar(tmp_path / "0")[0][:, 1] == pytest.approx([5 - 3.182, 5 + 3.182], abs=0.01)  # t(3) · 2 / √4
     assert len(bt.plot(tmp_path, evaluations=False).axes[0].lines) == 1
@@ -170,5 +207,6 @@ def test_what_cannot_be_plotted_is_named(tmp_path):
 def test_an_interval_over_very_few_episodes_does_not_flatten_the_curve(episodes, top, tmp_path):
     """The greedy evaluation is 2 with a deviation of 2, so its interval reaches 20 or 4.48."""
     write_run(tmp_path / "run", [0, 1, 3], score=1, run={"eval_episodes": episodes})
+    (tmp_path / "run/scores.txt").write_text("steps\tepisodes\telapsed\tmean\tstdev\tmax\n40\t4\t6\t2\t2\t30\n")
     (axes,) = bt.plot(tmp_path / "run", window=1).axes
     assert axes.dataLim.y1 == pytest.approx(top, abs=0.01)
