@@ -50,7 +50,7 @@ def verdict(met):
 
 
 def atari_agent(cls, capacity, preset="light", **settings):
-    return cls(*bt.spaces_of(GAME), preset=preset, replay_capacity=capacity, device="cpu", **settings)
+    return cls(*bt.spaces_of(GAME, colour=False), preset=preset, replay_capacity=capacity, device="cpu", **settings)
 
 
 def fill_by_repeating(agent):

@@ -1,4 +1,4 @@
-"""Train C51, which learns a categorical distribution of returns, on an Atari game."""
+"""Train C51, which learns a categorical distribution of returns, on an Atari game, and draw one screen's."""
 
 import argparse
 
@@ -12,8 +12,8 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/c51")
 args = parser.parse_args()
 
-colour = args.preset == "quick"
-agent = bt.agents.CategoricalDQN(*bt.spaces_of(args.env, colour=colour), preset=args.preset, seed=args.seed)
+agent = bt.agents.CategoricalDQN(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")
-bt.plot_returns(agent, bt.make_env(args.env, colour=colour).reset()[0][0], f"{args.out}/returns.png")
+first_screens, _ = bt.make_env(args.env, colour=args.preset == "quick").reset()
+bt.plot_returns(agent, first_screens[0], f"{args.out}/returns.png")

@@ -13,7 +13,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/dqn")
 args = parser.parse_args()
 
-colour = args.preset in ("quick", "long")
-agent = bt.agents.DQN(*bt.spaces_of(args.env, colour=colour), double=args.double, preset=args.preset, seed=args.seed)
+kind = bt.agents.DoubleDQN if args.double else bt.agents.DQN
+agent = kind(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

@@ -13,7 +13,6 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/iqn")
 args = parser.parse_args()
 
-colour = args.preset == "quick"
-agent = bt.agents.IQN(*bt.spaces_of(args.env, colour=colour), preset=args.preset, seed=args.seed, cvar=args.cvar)
+agent = bt.agents.IQN(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed, cvar=args.cvar)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

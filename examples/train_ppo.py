@@ -6,7 +6,7 @@ import backtrail as bt
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="Pendulum-v1")
-parser.add_argument("--steps", type=int, default=100_000)
+parser.add_argument("--steps", type=int, help="default: the preset's")
 parser.add_argument("--recurrent", action="store_true", help="give the policy a memory")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/ppo")

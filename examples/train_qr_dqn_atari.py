@@ -13,8 +13,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/qr-dqn")
 args = parser.parse_args()
 
-colour = args.preset == "quick"
 target = "Munchausen()" if args.munchausen else None
-agent = bt.agents.QRDQN(*bt.spaces_of(args.env, colour=colour), preset=args.preset, seed=args.seed, target=target)
+agent = bt.agents.QRDQN(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed, target=target)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

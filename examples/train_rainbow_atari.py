@@ -13,9 +13,6 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/rainbow")
 args = parser.parse_args()
 
-colour = args.preset == "quick"
-agent = bt.agents.Rainbow(
-    *bt.spaces_of(args.env, colour=colour), preset=args.preset, seed=args.seed, recurrent=args.recurrent
-)
+agent = bt.agents.Rainbow(*bt.spaces_of(args.env), preset=args.preset, seed=args.seed, recurrent=args.recurrent)
 result = bt.train(agent, args.env, args.steps, outdir=args.out)
 print(f"greedy      {result.greedy}\nstochastic  {result.stochastic}")

@@ -6,8 +6,8 @@ import backtrail as bt
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="PongNoFrameskip-v4")
-parser.add_argument("--steps", type=int, default=1_000_000)
-parser.add_argument("--n-envs", type=int, default=8, help="an update takes 32 steps from each")
+parser.add_argument("--steps", type=int, help="default: the preset's")
+parser.add_argument("--n-envs", type=int, help="default: the preset's")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", default="runs/reinforce-atari")
 args = parser.parse_args()

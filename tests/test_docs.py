@@ -12,6 +12,7 @@ from stable_baselines3 import PPO
 import backtrail as bt
 from backtrail.cli import main
 from backtrail.cli.train import AGENTS
+from backtrail.run.spec import RunSpec
 from tests.toys import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -125,8 +126,8 @@ def test_the_reference_pages_are_current():
 
 EXAMPLES = [
     (["train_dqn_atari.py --double", "compare_policies.py runs/dqn", "plot_curves.py runs --goal 18"], "Boltzmann"),
-    (["train_recurrent_dqn_atari.py --flicker 0.5"], "stochastic"),
-    (["train_eva_atari.py --recurrent"], "without planning"),
+    (["train_recurrent_dqn_atari.py --frame-stack 1 --flicker 0.5 --preset light"], "stochastic"),
+    (["train_eva_atari.py --recurrent --published"], "without planning"),
     (["train_c51_atari.py", "train_qr_dqn_atari.py --munchausen"], "stochastic"),
     (["train_iqn_atari.py --cvar 0.5", "train_rainbow_atari.py --recurrent"], "stochastic"),
     (["own_loop.py --steps 400"], "greedy"),
@@ -148,6 +149,24 @@ def test_examples_run(commands, printed, briefly, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", command.split())
         runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in ROOT.glob("examples/train_*_atari.py")))
+def test_an_atari_example_trains_its_commands_default(example, monkeypatch):
+    class Reached(Exception):
+        pass
+
+    def stop(agent, env, steps, *, outdir, resume=False, **settings):
+        raise Reached(agent, env, [steps, *settings.values()])
+
+    monkeypatch.setattr(bt, "train", stop)
+    monkeypatch.setattr(sys, "argv", [example])
+    with pytest.raises(Reached) as reached:
+        runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    agent, env, settings = reached.value.args
+    name = example.removeprefix("train_").removesuffix("_atari.py").replace("_", "-")
+    made, usual = agent.description(), RunSpec({"agent": name, "env": env}).make_agent().description()
+    assert made | {"given": []} == usual | {"given": []} and not any(settings)
 
 
 def test_every_example_is_run():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -60,6 +61,7 @@ class Agent:
         require_choice("preset", preset, self.presets)
         both = self.readable_spaces(type(self).__name__, observation_space, action_space)
         (self.observation_space, self.action_space), self.preset, self.training = both, preset, True
+        self._offered_space = self.observation_space  # a game's may leave colour to the agent
         # None is a value for a setting, and leaves a part to the preset.
         self.arguments = {name: x for name, x in arguments.items() if x is not None or name not in CHOICES}
         self.update_hooks: list[Callable[[Agent, UpdateResult], object]] = []
@@ -93,6 +95,7 @@ class Agent:
         self.resolved = self.resolve(Table(self.name, self.defaults), self.preset, task, arguments)
         self.settings, self.family = self.resolved.settings, task.family
         choices = dict(self.resolved.choices)
+        self.observation_space = spaces.for_model(self._offered_space, choices.get("model"))
         self.device = choose_device(self.settings.device, is_worth_a_gpu(task, self.settings, choices.get("model")))
         set_up(self.device, self.settings.precision)
         clock = Clock(RunSettings(**run_preset(self.preset, task.family, self.name)).steps)
@@ -107,6 +110,28 @@ class Agent:
         self.actions: Any = None if is_team else self.loop.codec.actions
         self.missing = {name: x for name, x in self.missing.items() if name not in self.settings_type.part_kinds}
         self.missing |= {part.description: part for part in self.loop.parts.missing()}
+
+    @property
+    def chose_colour(self) -> bool:
+        """Whether it is in colour by its own choice, and has yet to take a step or any weights."""
+        chose = self.observation_space is not self._offered_space
+        return chose and not (self.t or self.history.entries or self.loop.actor)
+
+    def settle_for_grey(self, shape: Sequence[int] | None = None, warn: bool = True) -> None:
+        """A new agent that chose colour starts afresh in grey, if that is the `shape` of what it is given."""
+        if not self.chose_colour or (shape is not None and tuple(shape) != self._offered_space.shape):
+            return
+        self.history.add_edits(self.model)
+        if self.history.entries:  # weights that the user has set are never thrown away
+            return
+        if warn:
+            warnings.warn(
+                "The agent was made for colour but is given grey, so it is made again for grey. For the default agent, "
+                "make the game with bt.make_env(game, colour=True). For grey, use bt.spaces_of(game, colour=False).",
+                stacklevel=3,
+            )
+        self._offered_space = spaces.from_json(spaces.to_json(self._offered_space))  # without the offer
+        self.rebuild({})
 
     # The protocol.
 
@@ -131,6 +156,8 @@ class Agent:
 
     def batch_act(self, batch_obs: object, action_mask: Sequence[ArrayLike] | np.ndarray | None = None) -> np.ndarray:
         """An action for each observation in `batch_obs`. `action_mask` [B, A] is true for the legal ones."""
+        if self.chose_colour:
+            self.settle_for_grey(np.asarray(batch_obs).shape[1:])
         seen = self.loop.codec.seen(batch_obs, action_mask, self.t)
         actor = self._ready_actor(len(seen.obs[0]))
         if actor.autoreset is None:
@@ -274,6 +301,8 @@ class Agent:
 
     def load(self, dirname: str | os.PathLike) -> None:
         """Go on from the `dirname` that `save`, or a PFRL agent's, wrote. The settings stay this agent's."""
+        if self.chose_colour:
+            self.settle_for_grey(saving.observation_shape(saving.read(dirname, []).description))
         described = saving.load(self.loop, dirname, self.description(), self._lacks_optimizer())
         self.env_statistics = described.get("env_statistics", {})
         self.history.entries = described.get("history", {})
@@ -294,6 +323,7 @@ class Agent:
             source = transfer.Source(described, saving.files_of(run.loop))
         else:
             source = transfer.read(run)
+        self.settle_for_grey(saving.observation_shape(source.description))
         transfer.take_weights(self.loop, self.description(), source, only, freeze)
         self.env_statistics = copy.deepcopy(source.description.get("env_statistics", {}))
         self.history.add_source(source.files["model"], source.description)

@@ -66,6 +66,11 @@ def load(loop: Loop, dirname: str | os.PathLike, ours: Mapping[str, Any], lacks_
     return described
 
 
+def observation_shape(described: Mapping[str, Any]) -> list[int]:
+    """That of a saved agent or run. Empty unless it is one array."""
+    return (described.get("observation_space") or {}).get("shape", [])
+
+
 def has_new_schedules(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
     """Whether `ours` has one that spreads over the run, and that the `saved` settings lack."""
     before = dict(leaves(saved))

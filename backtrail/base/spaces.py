@@ -85,6 +85,18 @@ def marked(space: spaces.Space, is_atari: bool, autoreset_mode: AutoresetMode | 
     return space
 
 
+def offering_colour(grey: spaces.Box) -> spaces.Box:
+    """A copy of a game's grey stack that says that the game can be played in colour too."""
+    grey = copy.copy(grey)
+    vars(grey).update(in_colour=marked(ColourStack(*grey.shape), is_atari=True))
+    return grey
+
+
+def for_model(space: Any, model: object) -> Any:
+    """The network that was tuned in colour gets colour where it is on offer."""
+    return getattr(space, "in_colour", space) if model == "pooled84" else space
+
+
 def is_atari_screen(space: spaces.Space) -> bool:
     """Whether Atari's conventions, such as clipped rewards, are meant for these large images."""
     return getattr(space, "from_atari", isinstance(space, ColourStack))

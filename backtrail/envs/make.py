@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from backtrail.base.errors import BacktrailError, UsageError
 from backtrail.base.machine import usable_cores
-from backtrail.base.spaces import TeamSpaces, marked, readable
+from backtrail.base.spaces import TeamSpaces, marked, offering_colour, readable
 from backtrail.compat.minigrid import with_codes
 from backtrail.compat.old_gym import CurrentApi, as_gymnasium
 from backtrail.compat.pettingzoo import OneTeam
@@ -48,14 +48,15 @@ def spaces_of(env: Any, **options: Any) -> tuple[Any, Any]:
     """The observation space and action space of one environment, as agents take them. A team's are dicts by name.
 
     `env` and the `options` are `make_env`'s. A field that no network can read, such as text, is left out with a
-    warning.
+    warning. An Atari game leaves `colour` to the agent, unless you give that or a wrapper.
     """
     envs = make_env(env, **{**options, "subprocess": False})
     try:
-        return spaces_in(envs, warn=True, seen=envs.reset()[0] if envs.is_minigrid else None)
+        observations, actions = spaces_in(envs, warn=True, seen=envs.reset()[0] if envs.is_minigrid else None)
     finally:
         if not is_instance(env):
             envs.close()
+    return offering_colour(observations) if leaves_colour_open(env, EnvSettings(**options)) else observations, actions
 
 
 def spaces_in(envs: Envs, warn: bool = False, seen: Any = None) -> tuple[Any, Any]:
@@ -79,6 +80,11 @@ def size_of(env: object) -> int | None:
 def is_preprocessed(env: object, options: EnvSettings) -> bool:
     """Whether this is an Atari game whose frames are resized and stacked here."""
     return is_atari(env) and "obs_type" not in (options.env_kwargs or {})
+
+
+def leaves_colour_open(env: object, options: EnvSettings) -> bool:
+    """Whether the agent may choose colour. The user's wrappers are likely to be written for grey."""
+    return options.colour is None and not options.wrappers and is_preprocessed(env, options)
 
 
 def open_envs(

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError
 from backtrail.base.machine import usable_cores
 from backtrail.base.seeding import derive_seed
 from backtrail.base.spaces import ColourStack
 from backtrail.envs.base import Envs
-from backtrail.envs.make import is_instance, is_preprocessed, open_envs, size_of
+from backtrail.envs.make import is_instance, is_preprocessed, leaves_colour_open, open_envs, size_of
 from backtrail.envs.normalisers import Normalisers
 from backtrail.nn.seeding import device_of, seeded_torch
 from backtrail.report.statistics import is_telling, mean_interval
@@ -113,6 +114,8 @@ def normalised_for(agent: Any, envs: Envs) -> contextlib.AbstractContextManager[
 
 def options_for(agent: Any, env: Any, options: EnvSettings) -> EnvSettings:
     """Unless told otherwise, a game stacks as many frames as the agent was made for, and in colour if it was."""
+    if isinstance(agent, Agent) and agent.chose_colour and not (options.colour or leaves_colour_open(env, options)):
+        agent.settle_for_grey(getattr(getattr(env, "single_observation_space", None), "shape", None))
     space = getattr(agent, "observation_space", None)
     shape: tuple[int, ...] = getattr(space, "shape", None) or ()
     if not is_preprocessed(env, options) or shape[1:] != (84, 84):

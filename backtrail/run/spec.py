@@ -16,7 +16,7 @@ from backtrail.agents.arguments import is_worth_a_gpu, task_of
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.text import is_own
-from backtrail.envs.make import is_preprocessed, resolve, spaces_of
+from backtrail.envs.make import resolve, spaces_of
 from backtrail.envs.saved import as_trained, saved_env, saved_options
 from backtrail.nn.device import choose_device
 from backtrail.nn.seeding import SeededWeights, seeded_torch
@@ -78,9 +78,7 @@ class RunSpec:
             make = resolve(arguments["model"])
             with seeded_torch(seed), SeededWeights(seed):
                 arguments["model"] = make()
-        agent = self.cls(*spaces_of(self.played, **self.env_options), **arguments)
-        if self._prefers_colour(agent):
-            agent = self.cls(*spaces_of(self.played, **self.env_options | {"colour": True}), **arguments)
+        agent = self.cls(*self._spaces(), **arguments)
         self._adjust(agent)
         if self.init:
             agent.init_from(**self.init)
@@ -106,11 +104,8 @@ class RunSpec:
             return origin
         return DEFAULT if name == "device" else "the saved run"
 
-    def _prefers_colour(self, agent: Agent) -> bool:
-        """The network that was tuned in colour gets it. The user's wrappers are likely to be written for grey."""
-        options = EnvSettings(**self.env_options)
-        is_open = options.colour is None and not options.wrappers and is_preprocessed(self.played, options)
-        return is_open and agent.model_given == "pooled84"
+    def _spaces(self) -> tuple[Any, Any]:
+        return spaces_of(self.played, **self.env_options)
 
     def _adjust(self, agent: Agent) -> None:
         """Called on the new agent, before it takes any weights."""
@@ -211,8 +206,9 @@ class SavedSpec(RunSpec):
         if (ranks := config["run"]["ranks"]) != current_group().size:
             warnings.warn(f"The run of {path} had {ranks} torchrun rank(s), so this one will differ.", stacklevel=2)
 
-    def _prefers_colour(self, agent: Agent) -> bool:
-        return False  # the saved run says
+    def _spaces(self) -> tuple[Any, Any]:
+        """A saved run that says nothing of colour was in grey."""
+        return spaces_of(self.played, **self.env_options | {"colour": bool(self.env_options.get("colour"))})
 
     def _adjust(self, agent: Agent) -> None:
         if self.resumed is None:

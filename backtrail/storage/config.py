@@ -12,6 +12,7 @@ from typing import Any
 import backtrail
 from backtrail import agents
 from backtrail.agents.base import Agent
+from backtrail.agents.saving import observation_shape
 from backtrail.base import spaces
 from backtrail.base.errors import StorageError, UsageError
 from backtrail.base.files import FORMAT, read_json
@@ -155,6 +156,7 @@ def keep_saved_presets(agent: Agent, saved: dict[str, Any]) -> None:
     """If presets have been retuned since the run began, make the agent again with the values that it ran with."""
     if (saved.get("agent"), saved.get("preset")) != (agent.name, agent.preset):
         return
+    agent.settle_for_grey(observation_shape(saved), warn=False)
     given = dict(leaves(agent.arguments))
     dropped = set(saved["given"]) - agent.arguments.keys()  # chosen then, and left out now: that is refused
     kept = {

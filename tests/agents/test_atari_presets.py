@@ -20,7 +20,7 @@ class Floats(torch.nn.Module):
 
 
 def agent_for(game=GAME, cls=bt.agents.DQN, **settings):
-    return cls(*bt.spaces_of(game), **{"replay_capacity": 4000, **settings})
+    return cls(*bt.spaces_of(game, colour=False), **{"replay_capacity": 4000, **settings})
 
 
 def test_maxima_and_moments_say_what_is_seen_and_where():

@@ -75,6 +75,37 @@ def test_the_command_chooses_colour_and_the_agent_keeps_it(tmp_path):
         agent.act(np.zeros((4, 84, 84), np.uint8))
 
 
+def test_python_gets_the_colour_that_the_command_gets():
+    def planes(kind, options=(), **settings):
+        return kind(*bt.spaces_of(GAME, **dict(options)), **settings).observation_space.shape[0]
+
+    dqn, wrapped = bt.agents.DQN, {"wrappers": [gymnasium.Wrapper]}
+    assert [planes(dqn), planes(dqn, {"frame_stack": 1})] == [6, 3]
+    grey = planes(dqn, preset="light"), planes(dqn, {"colour": False}), planes(dqn, wrapped), planes(bt.agents.PPO)
+    assert grey == (4, 4, 4, 4)
+
+
+def test_a_new_agent_that_chose_colour_settles_for_grey(tmp_path):
+    def new(**options):
+        return bt.agents.DQN(*bt.spaces_of(GAME, **options), replay_capacity=100)
+
+    short, frame = dict(n_envs=1, eval_interval=None, progress=False), np.zeros((4, 84, 84), np.uint8)
+    bt.train(new(colour=False), GAME, 2, outdir=tmp_path, **short)
+    for meet_grey in (
+        lambda agent: agent.act(frame),
+        lambda agent: agent.load(tmp_path / "final"),
+        lambda agent: agent.init_from(tmp_path),
+        lambda agent: bt.train(agent, GAME, 2, wrappers=[gymnasium.Wrapper], **short),
+    ):
+        with pytest.warns(UserWarning, match="made again for grey"):
+            meet_grey(agent := new())
+        assert agent.observation_space.shape == frame.shape
+    next((edited := new()).model.parameters()).data += 1
+    for agent in (edited, new(colour=True)):
+        with pytest.raises(UsageError, match="colour=True"):
+            agent.act(frame)
+
+
 def test_colour_is_refused_where_it_cannot_be_given():
     for env, options in [("CartPole-v1", {}), (GAME, {"env_kwargs": {"obs_type": "ram"}})]:
         with pytest.raises(UsageError, match="colour is for Atari"):

@@ -78,7 +78,7 @@ def test_stacked_screens_go_round_and_a_full_ring_gives_only_whole_frames():
     episodes = list(agent.replay.episodes())
     (other := bt.agents.DQN(*bt.spaces_of("pong"), replay_capacity=60)).replay.add_episodes(episodes[:1])
     (again,), frames = other.replay.episodes(), episodes[0]["observations"]
-    assert frames.shape == (27, 4, 84, 84) and np.array_equal(frames[1:, :3], frames[:-1, 1:])
+    assert frames.shape == (27, 6, 84, 84) and np.array_equal(frames[1:, :3], frames[:-1, 1:4])
     assert np.array_equal(again["observations"], frames)
 
 
