@@ -202,6 +202,7 @@ NOT_MADE += ("Loss", "PolicyBatch", "PolicyValues", "Situation", "Every agent")
 INTERNAL = (
     *("record_spec", "from_record", "rebuild", "description", "require_parts", "prepare", "allocate", "begin_step"),
     *("end_step", "require_columns", "add_waiting", "last_episode", "on_device", "readable_spaces"),
+    *("chose_colour", "settle_for_grey"),
 )
 
 

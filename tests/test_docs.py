@@ -130,6 +130,7 @@ EXAMPLES = [
     (["train_eva_atari.py --recurrent --published"], "without planning"),
     (["train_c51_atari.py", "train_qr_dqn_atari.py --munchausen"], "stochastic"),
     (["train_iqn_atari.py --cvar 0.5", "train_rainbow_atari.py --recurrent"], "stochastic"),
+    (["reach_goals.py --bits 4 --steps 100 --episodes 2"], "of new goals"),
     (["own_loop.py --steps 400"], "greedy"),
     (["plan_a_maze.py --steps 800"], "Wrote plan.png"),
     (["train_reinforce.py", "train_reinforce_atari.py"], "sampled"),

@@ -22,7 +22,6 @@ SCORES = {
     "count_bonus": (5, 0),
     "recycle_dormant": (1, 0.7),
     "bootstrapped": (1, 0),
-    "hindsight": (0.8, 0.2),
     "replay_ratio": (0.85, 0.8),
     "transfer": (0.9, 0.88),
     "episodic_control": (1, 0),

@@ -232,10 +232,13 @@ def _store(settings: Any, device: torch.device, codec: Codec, notes: Notes, lane
 
 
 def _learned_reward(settings: ReplaySettings, codec: Codec, parts: Parts, episode: StoredEpisode) -> np.ndarray:
-    obs, next_obs = (codec.nested(tuple(x[rows] for x in episode.obs)) for rows in (slice(-1), slice(1, None)))
-    ended = np.arange(len(episode.action)) == len(episode.action) - 1
-    reward = np.sign(episode.raw_reward) if settings.clip_rewards else episode.raw_reward
-    return parts.of_step(Step(obs, episode.action, reward, next_obs, episode.terminated, ended), with_columns=False)[0]
+    taken = episode.steps
+    obs, next_obs = (codec.nested(tuple(x[rows] for x in episode.obs)) for rows in (taken, taken + 1))
+    ended = np.append(np.diff(taken) > 1, True)
+    reward = np.sign(episode.raw_reward) if settings.clip_rewards else episode.raw_reward.copy()
+    step = Step(obs, episode.action[taken], reward[taken], next_obs, episode.terminated[taken], ended)
+    reward[taken] = parts.of_step(step, with_columns=False)[0]
+    return reward
 
 
 def _horizon(settings: ReplaySettings, clock: Clock) -> Horizon:

@@ -10,7 +10,9 @@ from backtrail.agents.arguments import as_explorer
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError
 from backtrail.compat.pfrl import PfrlExplorer
+from backtrail.envs.goals import Judge
 from backtrail.loops.off_policy import OffPolicyLoop
+from backtrail.parts import Hindsight
 
 
 class OffPolicyAgent(Agent):
@@ -51,6 +53,12 @@ class OffPolicyAgent(Agent):
         self.require_parts()
         self.loop.learn_offline(updates)
         self.history.add_updates(updates)
+
+    def use_goals_of(self, env: Any) -> None:
+        """Let `Hindsight` ask this `env` what other goals would have paid. `bt.train` does that for you."""
+        for part in self.loop.parts.of("relabel"):
+            if isinstance(part, Hindsight):
+                part.judge = None if env is None else Judge(env)
 
     def sync_target_network(self) -> None:
         """Move the target network by `soft_update_tau` now."""

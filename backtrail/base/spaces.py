@@ -102,6 +102,13 @@ def is_atari_screen(space: spaces.Space) -> bool:
     return getattr(space, "from_atari", isinstance(space, ColourStack))
 
 
+def rows_of(batch: Any, rows: Any) -> Any:
+    """Gymnasium's batched form, indexed by `rows` in each of its arrays."""
+    if isinstance(batch, dict):
+        return {key: rows_of(part, rows) for key, part in batch.items()}
+    return tuple(rows_of(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
+
+
 def with_rows(batch: Any, which: np.ndarray, rows: Any) -> Any:
     """A copy of Gymnasium's batched form, with the entry of `rows` for each environment that `which` marks."""
     batch = copy.deepcopy(batch)

@@ -60,7 +60,7 @@ class StateOf:
     def state_dict(self) -> Any:
         if self.is_declared:
             return plain_state(self.thing.state_dict(), type(self.thing).__name__)
-        plain = {name: x for name, x in getattr(self.thing, "__dict__", {}).items() if _is_plain(x)}
+        plain = {name: x for name, x in getattr(self.thing, "__dict__", {}).items() if is_plain(x)}
         changed = {
             name: x for name, x in plain.items() if name not in self._first or self._first[name] != joblib.hash(x)
         }
@@ -79,11 +79,9 @@ class StateOf:
                 self.thing.load_state_dict(in_memory(state))
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | set | deque):
-        return not hasattr(value, "_fields") and all(
-            map(_is_plain, value.items() if isinstance(value, dict) else value)
-        )
+        return not hasattr(value, "_fields") and all(map(is_plain, value.items() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return isinstance(value, (*_SCALARS, np.random.Generator)) or getattr(value, "requires_grad", None) is False
@@ -92,7 +90,7 @@ def _is_plain(value: Any) -> bool:
 def _is_text(value: Any) -> bool:
     """Whether it is text, or a plain container with some among its values."""
     if isinstance(value, dict | list | tuple | set | deque):
-        return _is_plain(value) and any(map(_is_text, value.values() if isinstance(value, dict) else value))
+        return is_plain(value) and any(map(_is_text, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | bytes)
 
 

@@ -1,9 +1,12 @@
 """The infos of several environments as one, in Gymnasium's batched form."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from backtrail.base.state import is_plain
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
@@ -23,6 +26,20 @@ def batched(infos: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
             result[key] = _column(values, given)
         result[f"_{key}"] = np.array(given)
     return result
+
+
+def plain_row(info: Mapping[Any, Any], lane: int) -> dict[Any, Any]:
+    """One environment's info again, with only what a checkpoint can keep: numbers, text and their containers."""
+    row = {}
+    for key, column in info.items():
+        is_a_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        if is_a_flag or (f"_{key}" in info and not info[f"_{key}"][lane]):
+            continue
+        if isinstance(column, Mapping):
+            row[key] = plain_row(column, lane)
+        elif is_plain(column[lane]) and not isinstance(column[lane], np.random.Generator):
+            row[key] = column[lane].item() if isinstance(column[lane], np.generic) else copy.deepcopy(column[lane])
+    return row
 
 
 def _column(values: list[Any], given: list[bool]) -> np.ndarray:

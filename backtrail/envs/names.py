@@ -11,10 +11,15 @@ from gymnasium.envs.registration import EnvSpec
 from backtrail.base.errors import UsageError, did_you_mean, import_extra
 from backtrail.base.imports import callable_in, import_named
 from backtrail.compat.pettingzoo import find_team, is_team_id
+from backtrail.compat.robotics import mend_joint_types
 from backtrail.envs.games import find_game, game_names, is_ale, registered
 
-# Ids that begin so are registered by importing the package, which the extra of the same name brings.
+# Ids that begin so are registered by importing the package, which the extra of that name brings.
 PACKAGES = {"MinAtar/": "minatar", "popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+PACKAGES |= dict.fromkeys(
+    ("Fetch", "HandReach", "HandManipulate", "PointMaze_", "AntMaze_", "AdroitHand", "FrankaKitchen"),
+    "gymnasium_robotics",
+)
 
 
 def is_atari(env: object) -> bool:
@@ -56,7 +61,7 @@ def package_of(name: str) -> str | None:
 
 def _spec_of(name: str) -> EnvSpec:
     if registered(name) is None and (package := package_of(name)):
-        import_extra(package, package)
+        import_extra(package, package.removeprefix("gymnasium_"))
         if package == "minatar":
             import_extra("minatar.gym", package).register_envs()
     spec = registered(name)
@@ -71,6 +76,8 @@ def _spec_of(name: str) -> EnvSpec:
 
 def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
     try:
+        if str(spec.entry_point).startswith("gymnasium_robotics."):
+            mend_joint_types()
         return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})  # agents check every step anyway
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"{spec.id} cannot start: {error}") from error

@@ -12,6 +12,7 @@ from backtrail.learners.target import Backup, Target, TaughtValues
 from backtrail.learners.values import Values
 from backtrail.parts.augment import Intensity, RandomShift, SharedShift
 from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar
+from backtrail.parts.hindsight import Hindsight
 from backtrail.parts.periodic import ShrinkAndPerturb
 from backtrail.parts.rewards import ClipReward, Step
 from backtrail.parts.samplers import Prioritized, Uniform
@@ -31,6 +32,7 @@ __all__ = [
     "Distribution",
     "GraphPlanner",
     "Head",
+    "Hindsight",
     "ImplicitQuantile",
     "Intensity",
     "Learner",
@@ -66,7 +68,7 @@ BUILT_IN: dict[str, tuple[type, ...]] = {
     "periodic": (ShrinkAndPerturb,),
     "reward": (ClipReward,),
     "columns": (),
-    "relabel": (),
+    "relabel": (Hindsight,),
     "planner": (TrajectoryPlanner,),
 }
 

@@ -16,7 +16,11 @@ Actions = DiscreteActions | BoxActions
 
 
 class StoredEpisode(NamedTuple):
-    """T steps in the store's form. `obs` and `mask` have T + 1 rows."""
+    """T steps in the store's form. `obs` and `mask` have T + 1 rows.
+
+    It may be many short episodes end to end, which are far cheaper to store together. `gaps` then marks each "step"
+    that only leads from one's last observation to the next one's first.
+    """
 
     obs: Arrays
     mask: np.ndarray | None
@@ -26,6 +30,16 @@ class StoredEpisode(NamedTuple):
     terminated: np.ndarray
     terminal: np.ndarray
     columns: dict[str, np.ndarray]
+    gaps: np.ndarray | None = None
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The rows at which an action was taken."""
+        return np.arange(len(self.action)) if self.gaps is None else np.flatnonzero(~self.gaps)
+
+    def apart(self) -> list["StoredEpisode"]:
+        runs = np.split(self.steps, np.flatnonzero(np.diff(self.steps) > 1) + 1)
+        return [self.part(run[0], len(run))._replace(gaps=None) for run in runs]
 
     def part(self, first: int, count: int) -> "StoredEpisode":
         steps, rows = slice(first, first + count), slice(first, first + count + 1)
@@ -33,6 +47,7 @@ class StoredEpisode(NamedTuple):
             obs=tuple(x[rows] for x in self.obs),
             mask=None if self.mask is None else self.mask[rows],
             columns={name: x[steps] for name, x in self.columns.items()},
+            gaps=None if self.gaps is None else self.gaps[steps],
             **{name: getattr(self, name)[steps] for name in STEP_FIELDS},
         )
 
@@ -71,7 +86,8 @@ def from_minari(episode: object, layout: ObservationLayout, actions: Actions, li
     action = _actions(action, actions)
     reward = _numbers("rewards", field("rewards"), (count,)).astype(np.float32)
     terminated, truncated = (_numbers(name, field(name), (count,)) != 0 for name in ("terminations", "truncations"))
-    if (early := (terminated | truncated)[:-1]).any():
+    gaps = np.zeros(count, bool) if field("gaps") is None else _numbers("gaps", field("gaps"), (count,)) != 0
+    if (early := (terminated | truncated)[:-1] & ~gaps[1:]).any():
         raise UsageError(f"it ends at step {early.argmax()}, but has {count} steps. Split it into episodes there.")
     obs = _observations(field("observations"), layout, count)
     infos, terminal = field("infos") or {}, terminated.copy()
@@ -83,14 +99,14 @@ def from_minari(episode: object, layout: ObservationLayout, actions: Actions, li
         if isinstance(actions, BoxActions):
             raise UsageError("it has an action_mask, which needs Discrete actions. Leave it out.")
         mask = actions.allowed_by(masks, count + 1)
-        if not (allowed := mask[np.arange(count), action]).all():
+        if not (allowed := mask[np.arange(count), action] | gaps).all():
             raise UsageError(f"its action at step {allowed.argmin()} is one that its action_mask forbids.")
     if lives and "life_lost" in infos:
         terminal |= _numbers("life_lost", infos["life_lost"], (count + 1,))[1:] != 0
     if lives and "lives" in infos:
         terminal |= np.diff(_numbers("lives", infos["lives"], (count + 1,)).astype(np.int64)) < 0
     columns = {name: _numbers(name, x, (count, *np.shape(x)[1:])) for name, x in (field("columns") or {}).items()}
-    return StoredEpisode(obs, mask, action, reward, reward, terminated, terminal, columns)
+    return StoredEpisode(obs, mask, action, reward, reward, terminated, terminal, columns, gaps if gaps.any() else None)
 
 
 def _actions(given: np.ndarray, actions: Actions) -> np.ndarray:

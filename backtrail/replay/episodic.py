@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -40,7 +40,7 @@ class EpisodicReplay(Replay):
         self.waited = 0  # steps of each environment
 
     def __len__(self) -> int:
-        return super().__len__() + sum(len(episode.action) for episode in self.waiting)
+        return super().__len__() + sum(len(episode.steps) for episode in self.waiting)
 
     def episodes(self) -> Iterator[dict[str, Any]]:
         """Each stored episode, oldest first, as a dict with Minari's fields.
@@ -52,9 +52,8 @@ class EpisodicReplay(Replay):
         """
         if self.lost_raw_rewards:
             warnings.warn("This run began in format 1, so its early steps have only clipped rewards.", stacklevel=2)
-        return (
-            as_minari(episode, self.layout, self.actions) for episode in chain(self._stored_episodes(), [*self.waiting])
-        )
+        waiting = [one for episode in self.waiting for one in episode.apart()]
+        return (as_minari(episode, self.layout, self.actions) for episode in chain(self._stored_episodes(), waiting))
 
     def add_episodes(self, episodes: Iterable[Any]) -> None:
         """Store dicts such as `episodes` gives, or Minari's episodes, or a Minari dataset.
@@ -141,11 +140,13 @@ class EpisodicReplay(Replay):
                 lane = int(lanes[store.newest[lanes].argmin()])
                 unused = store.rows - store.newest[lane] // store.lanes - 1
                 piece = episode.part(done, (unused if unused > 1 else store.rows) - 1)
-                ids = store.add_episode(lane, piece.obs, {name: getattr(piece, name) for name in STEP_FIELDS})
+                steps = {name: getattr(piece, name) for name in STEP_FIELDS}
+                ids = store.add_episode(lane, piece.obs, steps, piece.gaps)
                 self.masked |= piece.mask is not None
                 store.columns["illegal"][ids % store.size] = False if piece.mask is None else ~piece.mask
                 self._write_columns(ids[:-1] % store.size, piece.columns)
-                self.annotate(self, ids)
+                for first, last in pairwise([*np.flatnonzero(store.age[ids % store.size] == 0).tolist(), len(ids)]):
+                    self.annotate(self, ids[first:last])
                 done += len(piece.action)
 
     def _stored_episodes(self) -> Iterator[StoredEpisode]:

@@ -180,24 +180,29 @@ class Store(Stateful):
         self.awaiting_action = ~ended
         self.steps += len(slots)
 
-    def add_episode(self, lane: int, obs: Arrays, steps: Mapping[str, np.ndarray]) -> np.ndarray:
+    def add_episode(
+        self, lane: int, obs: Arrays, steps: Mapping[str, np.ndarray], gaps: np.ndarray | None = None
+    ) -> np.ndarray:
         """Write T + 1 observations and the T `steps` between them, by attribute, into one lane. Returns their ids.
 
-        An episode that was under way in that lane counts as truncated.
+        An episode that was under way in that lane counts as truncated. `gaps` marks steps that only lead from one
+        episode's end to another's start.
         """
         count = len(steps["action"])
         ids = self.newest[lane] + self.lanes * np.arange(1, count + 2)
-        slots, lanes = ids % self.size, np.full(count + 1, lane)
+        slots, lanes, index = ids % self.size, np.full(count + 1, lane), np.arange(count + 1)
+        is_last = np.append(np.zeros(count, bool) if gaps is None else gaps, True)
+        age = index - np.maximum.accumulate(index * np.roll(is_last, 1))
         for column, values in zip(self.obs, obs):
             at_once = count + 1 if values.ndim <= 2 else 1  # a frame may be stored by how it follows the last
             for rows in (slice(first, first + at_once) for first in range(0, count + 1, at_once)):
-                column.write(lanes[rows], slots[rows], values[rows], first=rows.start == 0)
+                column.write(lanes[rows], slots[rows], values[rows], first=age[rows.start] == 0)
         for name, values in steps.items():
             getattr(self, name)[slots[:-1]] = values
-        self.age[slots] = np.arange(count + 1)
-        self.has_action[slots] = self.age[slots] < count
-        self.episode_start[lane], self.newest[lane], self.awaiting_action[lane] = ids[0], ids[-1], False
-        self.steps += count
+        self.age[slots] = age
+        self.has_action[slots] = ~is_last
+        self.episode_start[lane], self.newest[lane], self.awaiting_action[lane] = ids[-1 - age[-1]], ids[-1], False
+        self.steps += int(np.count_nonzero(~is_last))
         return ids
 
     def read_trajectory(self, starts: np.ndarray, length: int) -> Steps:

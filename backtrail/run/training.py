@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from backtrail.agents.base import Agent
+from backtrail.agents.off_policy import OffPolicyAgent
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.files import FORMAT
 from backtrail.base.group import Group
@@ -143,6 +144,10 @@ def train(
         if ours:
             _prepare(agent, envs, group)
             stack.callback(setattr, agent.loop, "may_have_been_reset", True)  # a loop of the user's own may follow
+        if isinstance(agent, OffPolicyAgent):
+            agent.use_goals_of(envs)
+            if not is_instance(env):  # it is about to be closed
+                stack.callback(agent.use_goals_of, None)
 
         @functools.cache
         def eval_envs() -> tuple[Any, Envs]:

@@ -19,7 +19,7 @@ PARTS = {
     "periodic": "Tasks that fall due by step count: ShrinkAndPerturb.",
     "reward": "Changes the reward that is learned from: ClipReward.",
     "columns": "Functions of your own that store more with each step.",
-    "relabel": "Functions of your own that make further episodes for replay from each one that ends.",
+    "relabel": "Hindsight, or functions of your own: they make further episodes for replay from each one that ends.",
     "planner": "Adjusts the values that are acted on: GraphPlanner or TrajectoryPlanner.",
 }
 LISTS_OF_PARTS = ("augment", "auxiliary", "periodic", "columns", "relabel")

@@ -13,6 +13,7 @@ from backtrail.settings.resolution import (
     Resolved,
     Table,
     Task,
+    hindsight_tables,
     is_prioritized,
     name_of,
     own_model_tables,
@@ -225,6 +226,7 @@ def resolve_q(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -
         if (preset, kind) not in PRESETS:
             raise UsageError(f"preset={preset!r} is for screens, such as Atari's. Use 'quick' or 'paper'.")
         tables += Table(f"{preset} {'recurrent ' * recurrent}{kind}", PRESETS[preset, kind][recurrent]), agent
+        tables += hindsight_tables(task, given)
     if task.own_model == "network" and (refused := [name for name in ("dueling", "noisy") if given.get(name)]):
         raise UsageError(f"{refused[0]}=True cannot change your own whole network. Pass model=bt.nn.Torso(module).")
     tables += own_model_tables(task, asked)

@@ -83,6 +83,13 @@ def own_model_tables(task: Task, given: Mapping[str, Any]) -> Iterator[Table]:
             yield Table("with your own whole network", {"normalize_returns": False})
 
 
+def hindsight_tables(task: Task, given: Mapping[str, Any]) -> Iterator[Table]:
+    """Later steps were chosen for another goal, so returns are short. Each new step takes two rows of replay."""
+    if "Hindsight" in map(name_of, given.get("relabel", ())):
+        room = {"replay_capacity": 1_000_000} if task.family in ("vector", "table") else {}
+        yield Table("with Hindsight", {"gamma": 0.95, "n_step": 1, **room})
+
+
 def name_of(part: object) -> str:
     """The class name of a part, or of its text. It is "none" where there is no part."""
     return "none" if part is None else part.partition("(")[0] if isinstance(part, str) else type(part).__name__
