@@ -49,7 +49,8 @@ def test_an_observation_never_comes_back_to_a_file_that_it_has_gone_on_from():
     def watch(frame, event, argument):
         files = []
         while event == "call" and frame is not None:
-            if "/backtrail/" in (name := frame.f_code.co_filename.replace("\\", "/")) and name not in files[-1:]:
+            name = frame.f_code.co_filename.replace("\\", "/")
+            if "/backtrail/" in name and "/tracing/" not in name and name not in files[-1:]:  # which only calls back
                 files.append(name)
             frame = frame.f_back
         stacks.append(files)

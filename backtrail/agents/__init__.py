@@ -2,8 +2,7 @@
 
 from backtrail.agents.a2c import A2C
 from backtrail.agents.c51 import CategoricalDQN
-from backtrail.agents.double_dqn import DoubleDQN
-from backtrail.agents.dqn import DQN
+from backtrail.agents.dqn import DQN, DoubleDQN
 from backtrail.agents.eva import EVA
 from backtrail.agents.iqn import IQN
 from backtrail.agents.maddpg import MADDPG

@@ -86,6 +86,8 @@ def _read_part(kind: str, item: Any) -> Any:
     if of_another_kind or not (isinstance(part, base) if base else callable(part) and not isinstance(part, type)):
         example = f"such as bt.parts.{[*built_in][-1]}(...)" if built_in else "or a function"
         raise UsageError(f"{kind} must be an instance of a {kind} part, {example}, not {part!r}.")
+    if kind == "planner" and hasattr(part, "targets"):
+        raise UsageError("A planner's `targets` is never called. Give its values to the learner with target= instead.")
     interval = getattr(part, "interval", None)
     if kind == "periodic" and not (isinstance(interval, int) and interval > 0):
         raise UsageError(f"A periodic part needs an `interval` of at least 1 step, but {part!r} has {interval}.")

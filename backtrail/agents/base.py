@@ -26,7 +26,7 @@ from backtrail.base.seeding import stream
 from backtrail.base.text import MissingPart, missing_parts_error
 from backtrail.compat.minigrid import with_codes
 from backtrail.explorers.base import Decision, Explorer
-from backtrail.learners.base import UpdateResult
+from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.autoreset import Autoreset
 from backtrail.nn.device import choose_device, set_up

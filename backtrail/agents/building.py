@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import nn
 
 from backtrail.agents.arguments import Model, read_parts, require_choice
@@ -18,6 +17,7 @@ from backtrail.base.text import MissingPart
 from backtrail.compat.pfrl import PfrlRecurrentNetwork, PlainNetwork, is_pfrl_recurrent
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import LearnerParts
+from backtrail.learners.executor import backend_for
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.part import Context
 from backtrail.loops.codec import Codec
@@ -25,7 +25,6 @@ from backtrail.loops.notes import Notes
 from backtrail.loops.parts import Parts
 from backtrail.nn.cores import Core
 from backtrail.nn.custom import Reader, Torso, UserSequenceNetwork, UserTorso
-from backtrail.nn.dense import Features, dense_chain
 from backtrail.nn.device import image_format, use_bf16
 from backtrail.nn.heads import made_noisy, start_as_published
 from backtrail.nn.network import ComposedNetwork, Network
@@ -147,22 +146,17 @@ def build_network(
     network.bf16 = use_bf16(
         settings.precision, plan.device, worthwhile=builtin and width_of_images(layout) >= SMALL_FROM
     )
-    network.to(plan.device).eval().set_training(True)
+    place(network, plan, reads_screens=width_of_images(layout) >= SMALL_FROM)
     if settings.optimization.fast_paths:
         use_fast_paths(network)
     return network
 
 
-def use_dense_path(network: Network, layout: ObservationLayout, settings: Any) -> None:
-    """Let a small dense network run in NumPy. Its output must be plain action values, logits or means."""
-    optimization, features = settings.optimization, Features(layout.leaves, network.units)
-    if not optimization.fast_paths or optimization.compile or network.bf16 or network.state_size:
-        return
-    if isinstance(network, ComposedNetwork):
-        if isinstance(network.torso, BuiltinTorso) and not layout.has_images:
-            network.dense = dense_chain(network, nn.Sequential(network.torso.dense, network.head), features)
-    elif isinstance(layout.space, spaces.Box) and len(layout.space.shape) == 1:
-        network.dense = dense_chain(network.model, network.model, features)
+def place(network: Network, plan: Blueprint, reads_screens: bool = False) -> None:
+    """Move it to its device, and choose how its traces are replayed there."""
+    network.to(plan.device).eval().set_training(True)
+    network.device = plan.device
+    network.traced.backend = backend_for(network, reads_screens, plan.settings.optimization)
 
 
 def context_of(plan: Blueprint, network: Network, parts: Parts, valuation: object = None) -> Context:
@@ -182,7 +176,9 @@ def learner_basics(
 def augmentation_of(parts: Parts, layout: ObservationLayout, network: Network, fast_paths: bool) -> Augmentation:
     if parts.of("augment") and not layout.has_images:
         raise UsageError(f"augment changes pixels, but the observation is {layout}. Leave it out.")
-    return Augmentation(parts.with_streams("augment"), layout.leaves, pixel_inputs(network), fast_paths)
+    return Augmentation(
+        parts.of("augment"), parts.streams_of("augment"), layout.leaves, pixel_inputs(network), fast_paths
+    )
 
 
 def sampler_of(parts: Parts, context: Context) -> Any:

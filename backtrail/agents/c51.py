@@ -2,7 +2,7 @@
 
     loss = −Σ Φ(r + γ·Z′(s′, a*)) · log p(s, a)
 
-That is `Categorical.loss` in parts/heads.py. The other defaults are in settings/q_presets.py.
+That is `Categorical.loss` in parts/heads.py. The other defaults are in dqn.py.
 """
 
 from typing import Any, ClassVar

@@ -1,33 +1,288 @@
-"""DQN (Mnih et al. 2015), which learns `Q(s, a) ← r + γ·max Q′(s′, ·)` from replay, with Q′ a target network.
+"""DQN (Mnih et al. 2015) and double DQN, which learn `Q(s, a) ← r + γ·Q′(s′, a′)` from replay. Q′ is a target network.
 
-Its defaults are in settings/q_presets.py, and its update is `QLearner.loss` in learners/q.py.
+settings/q.py says what each setting means. The papers' own hyperparameters are in q_papers.py.
 """
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
-import numpy as np
+import torch
 from gymnasium import spaces
 
-from backtrail.agents.arguments import Model, OnePart, SomeParts
-from backtrail.agents.off_policy import OffPolicyAgent
-from backtrail.agents.q_building import build_q
-from backtrail.base.errors import ProtocolError, UsageError
-from backtrail.base.seeding import stream
-from backtrail.envs.normalisers import reward_unit
-from backtrail.explorers.legal import best_legal
+from backtrail import parts as built_in
+from backtrail.agents import building
+from backtrail.agents.arguments import Model, OnePart, SomeParts, as_explorer
+from backtrail.agents.building import Blueprint
+from backtrail.agents.q_agent import QAgent
+from backtrail.agents.q_rules import resolve_q
+from backtrail.base.actions import DiscreteActions
+from backtrail.base.errors import UsageError
+from backtrail.base.text import MissingPart, missing_parts_error
+from backtrail.explorers import ConstantEpsilonGreedy, Greedy
 from backtrail.learners.gradient_step import OwnScheduler
-from backtrail.learners.head import Distribution
+from backtrail.learners.head import ActionValues, Distribution, Head, Valuation
 from backtrail.learners.optimizers import OwnOptimizer
-from backtrail.nn.device import to_host
-from backtrail.planning.planner import Explanation
+from backtrail.learners.q import QLearner, checked_backup, checked_losses
+from backtrail.learners.results import Loss
+from backtrail.learners.values import Tensors, Values
+from backtrail.loops.codec import Codec
+from backtrail.loops.notes import Notes
+from backtrail.loops.off_policy import OffPolicyLoop
+from backtrail.loops.parts import Parts
+from backtrail.loops.q_actor import QActor
+from backtrail.nn.network import Network
+from backtrail.nn.noise import Noise
+from backtrail.ops.td import illegal_excess, select
+from backtrail.parts import Context, ImplicitQuantile, NStep, Scalar
+from backtrail.planning.advisor import Advisor
+from backtrail.replay.batch import Rows
+from backtrail.schedules import Exponential, Linear
 from backtrail.settings.common import PRESETS, SCREEN_PRESETS
 from backtrail.settings.q import QSettings
-from backtrail.settings.q_presets import resolve_q
+
+STOCHASTIC_EPSILON = 0.01
+
+# An Atari action is worth little more than the next best, so advantage learning widens that gap until it stands out
+# from the network's error. Long returns over a short horizon are learned first, as in BBF (Schwarzer et al. 2023).
+SCREEN: dict[str, Any] = {
+    "model": "pooled84",
+    "explorer": "EpsilonZGreedy(1.0, 0.01, 10_000)",
+    "augment": ["SharedShift(2)"],
+    "gamma": Linear(0.96, 0.99, steps=50_000),
+    "n_step": Exponential(10, 4, steps=50_000),
+    "lr": 2e-3,
+    "dueling": True,
+    "prioritized": True,
+    "advantage_learning": 0.9,
+    "loss": "squared",
+    "minibatch_size": 128,
+    "update_interval": 16,
+    "target_update_interval": 192,
+    "replay_start_size": 2000,
+    "priorities.normalize": "mean",
+    "optimization.algorithm": "soap",
+    "optimization.weight_decay": 0.1,
+    "optimization.final_lr_ratio": 0.2,
+    "optimization.lr_decay_steps": None,
+}
+_ATARI_REPLAY = {"replay_capacity": 500_000}
+ATARI = SCREEN | _ATARI_REPLAY
+LIGHT = {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 20_000)",
+    "lr": 1.5e-3,
+    "dueling": True,
+    "prioritized": True,
+    "n_step": 8,
+    "loss": "squared",
+    "minibatch_size": 64,
+    "update_interval": 16,
+    "target_update_interval": 1600,
+    "replay_start_size": 2000,
+    "priorities.normalize": "mean",
+    "optimization.final_lr_ratio": 0.2,
+    "optimization.lr_decay_steps": 200_000,
+}
+GRID = {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.02, 100_000)",
+    "lr": 5e-4,
+    "dueling": True,
+    "n_step": 3,
+    "minibatch_size": 64,
+    "update_interval": 16,
+    "target_update_interval": 2000,
+    "replay_start_size": 5000,
+}
+# For vectors and categories. Random actions that are held find rewards, such as Acrobot's, that single ones never do.
+# Without advantage learning, a lander that has touched down cannot tell resting from firing an engine.
+VECTOR: dict[str, Any] = {
+    "explorer": "EpsilonZGreedy(1.0, 0.03, 8000)",
+    "lr": 2e-3,
+    "dueling": True,
+    "advantage_learning": 0.9,
+    "n_step": 4,
+    "minibatch_size": 128,
+    "update_interval": 2,
+    "target_update_interval": 80,
+    "optimization.final_lr_ratio": 0.1,
+    "optimization.lr_decay_steps": 20_000,
+}
+
+_R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
+# Short windows and a narrow core pay for more updates, since each of their steps goes through the network.
+_WINDOWS = _R2D2 | {
+    "sequence_length": 8,
+    "burn_in": 4,
+    "hidden_size": 128,
+    "recurrence.hidden_layer": True,
+    "update_interval": 32,
+    "target_update_interval": 384,
+    "optimization.final_lr_ratio": 0.1,
+}
+RECURRENT_LIGHT = LIGHT | _WINDOWS | {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 10_000)",
+    "target_update_interval": 768,
+    "optimization.algorithm": "soap",
+    "optimization.weight_decay": 0.1,
+    "optimization.lr_decay_steps": None,
+}  # fmt: skip
+RECURRENT_GRID = GRID | _R2D2 | {"update_interval": 64}
+RECURRENT_VECTOR = _R2D2 | {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.05, 15_000)",
+    "lr": 1e-3,
+    "dueling": True,
+    "n_step": 3,
+    "sequence_length": 20,
+    "burn_in": 4,
+    "update_interval": 16,
+    "target_update_interval": 400,
+    "optimization.final_lr_ratio": 0.05,
+    "optimization.lr_decay_steps": 80_000,
+}
+# A long horizon's noise drowns the small differences in value that a memory has to be learned from.
+RECURRENT_TABLE = RECURRENT_VECTOR | {
+    "gamma": 0.95,
+    "lr": 3e-3,
+    "n_step": 1,
+    "hidden_size": 64,
+    "optimization.epsilon": 1e-7,
+    "optimization.final_lr_ratio": 0.2,
+    "optimization.lr_decay_steps": 100_000,
+}
+_LONG = {"replay_capacity": 1_000_000, "optimization.lr_decay_steps": None}
+
+# By preset and kind of observation: the feed-forward agents' table, and the recurrent ones'.
+TABLES: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
+    ("quick", "atari"): (ATARI, ATARI | _WINDOWS),
+    ("quick", "screen"): (SCREEN, SCREEN | _WINDOWS),
+    ("quick", "grid"): (GRID, RECURRENT_GRID),
+    ("quick", "vector"): (VECTOR, RECURRENT_VECTOR),
+    ("quick", "table"): (VECTOR, RECURRENT_TABLE),
+    ("light", "atari"): (LIGHT, RECURRENT_LIGHT | _ATARI_REPLAY),
+    ("light", "screen"): (LIGHT, RECURRENT_LIGHT),
+    ("long", "atari"): (ATARI | _LONG, ATARI | _WINDOWS | _LONG),
+    ("long", "screen"): (SCREEN | _LONG, SCREEN | _WINDOWS | _LONG),
+}
 
 
-class DQN(OffPolicyAgent):
+class DqnLearner(QLearner):
+    def bootstrap(self, values: Values, rows: Rows) -> Distribution:
+        """The target network's returns for the best legal action. In double DQN, the online network picks it."""
+        settings, later = self.settings, values.target_at(rows)
+        action = values.online_at(rows).greedy if settings.double else later.greedy
+        returns = later.distribution.of(action)
+        if settings.double and settings.advantage_learning:
+            # What was taken off an action that is not the target network's best is no loss of return. Left out, it
+            # would be charged again at every step at which the networks disagree, and all values would sink.
+            return returns.shifted(self.valuation.taken_off(later.q, returns.mean(), later.legal))
+        return returns
+
+    def loss(self, tensors: Tensors) -> Loss:
+        batch, valuation = tensors.batch, self.valuation
+        with self.noise_of(tensors):
+            values = Values(self.networks, tensors)
+            action, output = values.actions_taken(), values.online.output
+            with torch.no_grad():
+                online = ActionValues(valuation, output.detach())
+                returns = checked_backup(self.target(batch, values), batch)  # R + γⁿ·Z(s′), in reward units
+                if self.settings.advantage_learning:
+                    returns = returns.shifted(
+                        -valuation.taken_off(online.q, select(online.q, action), values.online.legal)
+                    )
+                target = valuation.in_learned_units(returns)
+            losses, priority = checked_losses(self.head.batch_loss(batch, values, target), self.head, action)
+            auxiliary = self.auxiliary_losses(batch, values)
+        if valuation.lowers_illegal and values.online.legal is not None:
+            standard = values.online.q / valuation.units.scale_for(output)
+            slope = standard - standard.detach()  # 0, with the values' gradient
+            losses = losses + (illegal_excess(standard.detach(), values.online.legal) * slope).sum(-1)
+        total = sum(auxiliary.values(), batch.mean(losses))
+
+        q = online.distribution.of(action).mean()
+        td_error = q - returns.mean()
+        statistics = dict(average_q=batch.unweighted_mean(q), td_error_abs=batch.unweighted_mean(abs(td_error)))
+        statistics |= dict(auxiliary, average_loss=total)
+        return Loss(total, statistics, td_error, priority, values.online.embedding, output, target)
+
+
+def build_q(plan: Blueprint) -> OffPolicyLoop:
+    settings, space = plan.settings, plan.action_space
+    if not DiscreteActions.suits(space):
+        kind = "is continuous. Use SAC, TD3 or PPO" if isinstance(space, spaces.Box) else "is not. Flatten it"
+        raise UsageError(f"Q-learning needs a Discrete action space, and {space} {kind}.")
+    codec, chosen = Codec(building.layout_for(plan), space), plan.parts()
+    chosen |= dict(
+        head=chosen["head"] or [Scalar()], target=chosen["target"] or [NStep()], planner=_own_planner(chosen, settings)
+    )
+    parts, (head,), (target,) = Parts(chosen, settings.seed), chosen["head"], chosen["target"]
+
+    network = _network(plan, codec, head)
+    valuation = Valuation(head, settings, network.units)
+    context = building.context_of(plan, network, parts, valuation)
+    basics = building.learner_basics(plan, context, parts)
+    advisor = _advisor(parts, context)
+
+    augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
+    learner = DqnLearner(*basics, valuation, target, augmentation, parts.streams["learner"])
+
+    notes = Notes(network, valuation, settings.notes_acting_values, advisor)
+    replay = building.episodic_replay(plan, network, codec, parts, notes)
+    explorers = dict(greedy=Greedy(), stochastic=ConstantEpsilonGreedy(STOCHASTIC_EPSILON))
+    return OffPolicyLoop(
+        settings=settings,
+        clock=plan.clock,
+        codec=codec,
+        parts=parts,
+        learner=learner,
+        make_actor=functools.partial(QActor, network, plan.device, valuation=valuation, advisor=advisor),
+        explorers=explorers | {"training": as_explorer(plan.choices["explorer"])},
+        replay=replay,
+        sampler=building.sampler_of(parts, context),
+        notes=notes,
+    )
+
+
+def _network(plan: Blueprint, codec: Codec, head: Head) -> Network:
+    settings, n_actions = plan.settings, codec.size
+    has_own_hidden = isinstance(head, ImplicitQuantile) and head.hidden_size > 0
+    network = building.build_network(
+        plan,
+        codec.layout,
+        make_head=lambda size, noise: head.layer(size, n_actions, settings.dueling, noise),
+        read=functools.partial(_read, head, n_actions),
+        previous_actions=n_actions if settings.recurrence.previous_inputs else 0,
+        skip=settings.recurrence.skip,
+        hidden_layer=settings.recurrence.hidden_layer,
+        noisy_sigma=settings.noisy_sigma if settings.noisy else None,
+        bare_features=has_own_hidden and plan.choices["model"] == "nature" and not settings.recurrent,
+    )
+    network.has_modes |= type(head).__module__.partition(".")[0] != "backtrail"
+    return network
+
+
+def _own_planner(chosen: dict[str, list[Any]], settings: QSettings) -> list[Any]:
+    """A built-in planner is the same as the setting `planning.method`, and is saved as that."""
+    own = [x for x in chosen["planner"] if x != "auto" and not type(x).__module__.startswith("backtrail.planning")]
+    if settings.memory_weight and own and isinstance(own[0], MissingPart):
+        raise missing_parts_error(own)
+    return own if settings.memory_weight else []
+
+
+def _advisor(parts: Parts, context: Context) -> Advisor | None:
+    settings = context.settings
+    if own := parts.of("planner"):
+        return Advisor(own[0], settings, context.clock, is_own=True)
+    if not settings.memory_weight:
+        return None
+    planner = built_in.GraphPlanner() if settings.planning.method == "graph" else built_in.TrajectoryPlanner()
+    planner.setup(context)
+    return Advisor(planner, settings, context.clock, is_own=False)
+
+
+def _read(head: Head, n_actions: int, returned: object, noise: Noise) -> torch.Tensor:
+    return head.read(returned, n_actions, noise)
+
+
+class DQN(QAgent):
     """Deep Q-learning for an `observation_space` and a discrete `action_space`. It takes every one of the `settings`.
 
     What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "pooled84", "nature",
@@ -37,7 +292,7 @@ class DQN(OffPolicyAgent):
     """
 
     name, presets, settings_type = "dqn", (*PRESETS, *SCREEN_PRESETS), QSettings
-    resolve, build = staticmethod(resolve_q), staticmethod(build_q)
+    resolve, build = staticmethod(functools.partial(resolve_q, TABLES)), staticmethod(build_q)
 
     def __init__(
         self,
@@ -66,72 +321,9 @@ class DQN(OffPolicyAgent):
         parts |= dict(augment=augment, auxiliary=auxiliary, periodic=periodic, columns=columns, relabel=relabel)
         super().__init__(observation_space, action_space, preset, parts | settings)
 
-    @property
-    def valuation(self) -> Any:
-        return self.learner.valuation
 
-    def q_values(self, batch_obs: object, planned: bool = False, action_mask: object = None) -> np.ndarray:
-        """Action values [B, A] of `batch_obs`: expected returns in reward units, with no noise. Nothing advances.
+class DoubleDQN(DQN):
+    """DQN with `double=True` (van Hasselt et al. 2016)."""
 
-        A recurrent agent uses its current states if it is acting in B environments, and otherwise starts afresh.
-        With `planned`, EVA plans from these observations and mixes the result in. Give the `action_mask` if your
-        environment has one: advantage learning's gaps are measured from the best legal action.
-        """
-        obs, mask, _ = self.loop.codec.seen(batch_obs, action_mask, self.t)
-        actor = self._onlooker(len(obs[0]))
-        output, embedding, _ = actor.look(obs)
-        q = to_host(self.valuation.q(output, mask))
-        return (actor.planned(obs, q, embedding, mask)[0] if planned else q) * reward_unit(self)
-
-    def return_distribution(self, batch_obs: object) -> Distribution:
-        """Each action's returns at `batch_obs`: NumPy `atoms` in reward units and their `probs`, both [B, A, N].
-
-        Recurrent states are as in `q_values`. A scalar head has one atom.
-        """
-        obs, mask, _ = self.loop.codec.seen(batch_obs, None, self.t)
-        returns = self.valuation.distribution(self._onlooker(len(obs[0])).look(obs)[0], mask)
-        return returns._replace(atoms=returns.atoms * reward_unit(self))
-
-    def explain(self, env_index: int = 0) -> Explanation:
-        """The last `batch_act`'s decision for the environment `env_index`, and the remembered steps behind it.
-
-        Training goes on changing the planner's memory, so ask before the next `batch_observe`.
-        """
-        decision, actor = self.last_decision, self._decider
-        if decision is None or actor is None:
-            raise ProtocolError("There is no decision to explain yet. Call act or batch_act first.")
-        if not isinstance(env_index, int | np.integer) or not 0 <= env_index < actor.lanes:
-            raise UsageError(f"env_index must be a whole number from 0 to {actor.lanes - 1}, not {env_index!r}.")
-        unit = reward_unit(self)
-        network_values, values = decision.network_values[env_index] * unit, decision.values[env_index] * unit
-        planned = None if decision.planned_values is None else decision.planned_values[env_index] * unit
-        found = actor.trajectories(env_index, self.replay, self.loop.codec)  # type: ignore[attr-defined]
-        found = [one._replace(rewards=one.rewards * unit, values=one.values * unit) for one in found]
-        action, best = (
-            int(decision.action[env_index]),
-            self.loop.codec.to_env(best_legal(decision.values, decision.mask)),
-        )
-        explores = decision.explores is not None and decision.explores[env_index]
-        reason = "explore" if explores else "reward" if action == best[env_index] else "random"
-        return Explanation(action, network_values, planned, values, found, reason)
-
-    @contextlib.contextmanager
-    def without_planning(self) -> Iterator[None]:
-        """An `eval_mode` that is entered inside this acts on the network's values alone.
-
-        Afterwards `last_decision` is what it was before.
-        """
-        advisor = self.loop.notes.advisor
-        with advisor.left_out_of_evaluation() if advisor else contextlib.nullcontext():
-            decider = self._decider
-            try:
-                yield
-            finally:
-                self._decider = decider
-
-    def _onlooker(self, lanes: int) -> Any:
-        """A greedy actor that stands where the one in use does."""
-        fresh, actor = self.loop.new_actor(lanes, stream(0), None, "greedy"), self._actor_in_use
-        if actor is not None and actor.lanes == lanes:
-            fresh.follow(actor)
-        return fresh
+    name = "double-dqn"
+    defaults: ClassVar[dict[str, Any]] = {"double": True}

@@ -1,6 +1,6 @@
 """IQN. It has QR-DQN's loss, at fractions τ that are drawn afresh and are an input of the network.
 
-That is `ImplicitQuantile` in parts/heads.py. The other defaults are in settings/q_presets.py.
+That is `ImplicitQuantile` in parts/heads.py. The other defaults are in dqn.py.
 """
 
 from typing import Any, ClassVar

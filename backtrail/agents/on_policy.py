@@ -1,11 +1,11 @@
 """How REINFORCE, A2C and PPO are put together on the on-policy loop."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from torch import nn
 
 from backtrail.agents import building
 from backtrail.agents.arguments import Model
@@ -25,12 +25,44 @@ from backtrail.loops.on_policy import OnPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.policy_actor import PolicyActor, PolicyReader
 from backtrail.loops.rollout import Rollout
-from backtrail.nn.dense import Features, dense_chain
 from backtrail.nn.heads import LinearHead
 from backtrail.nn.initialization import initialize
 from backtrail.nn.network import ComposedNetwork, Network
 from backtrail.nn.seeding import SeededWeights
 from backtrail.nn.torsos import BuiltinTorso
+from backtrail.settings.policy import A2cSettings
+from backtrail.settings.resolution import (
+    ATARI_RULES,
+    Resolved,
+    Table,
+    Task,
+    own_model_tables,
+    resolve,
+)
+
+PAPER_MODELS = {"screen": "nature", "grid": "small", "vector": "tanh", "table": "tanh"}
+
+
+def first_tables(preset: str, task: Task) -> list[Table]:
+    """Atari's rules, and the network."""
+    if preset == "paper":
+        return [*[ATARI_RULES] * task.is_atari, Table(preset, {"model": PAPER_MODELS[task.family]})]
+    return [ATARI_RULES, Table("quick atari", {"model": "pooled"})] * task.is_atari
+
+
+def resolve_actor_critic(
+    kind: type[A2cSettings], presets: Mapping[str, Any], agent: Table, preset: str, task: Task, given: Mapping[str, Any]
+) -> Resolved:
+    is_recurrent = task.model_has_state or given.get("recurrent") is True
+    kinds = (f"recurrent {task.family}", task.family, "recurrent") if is_recurrent else (task.family,)
+    name = next((f"{preset} {kind}" for kind in kinds if f"{preset} {kind}" in presets), preset)
+    tables = [*first_tables(preset, task), Table(name, presets[name]), agent]
+    for table in own_model_tables(task, given):  # the critic's head is ours, so it can learn in any units
+        tables.append(Table(table.name, {key: x for key, x in table.values.items() if key != "normalize_returns"}))
+    if task.family in ("vector", "table") and task.own_model != "torso" and not is_recurrent:
+        tables.append(Table(name, {"separate_critic": True}))
+    tables += [Table("with continuous actions", presets.get(f"{preset} continuous", {"beta": 0.0}))] * task.continuous
+    return resolve(kind, tables, given)
 
 
 class OnPolicyAgent(Agent):
@@ -67,7 +99,6 @@ def build_on_policy(
     network = building.build_network(
         plan, layout, lambda width, _: LinearHead(width, size), reader, previous_actions=0 if codec.continuous else size
     )
-    building.use_dense_path(network, layout, settings)
     with SeededWeights(derive_seed(settings.seed, "baseline")):
         extras = make_extras(network, layout, size if codec.continuous and not reader.has_spread else 0).to(plan.device)
         if isinstance(network, ComposedNetwork):
@@ -102,8 +133,4 @@ def _critic(plan: building.Blueprint, network: Network, layout: ObservationLayou
     if layout.has_images or network.state_size:
         raise UsageError("With images or recurrence, the critic shares the policy's torso. Leave separate_critic out.")
     torso = BuiltinTorso(layout, "tanh" if plan.choices["model"] == "tanh" else "small", settings.hidden_size)
-    critic = Critic(network, torso, spreads, settings.first_std)
-    if network.dense is not None:
-        layers, features = nn.Sequential(torso.dense, critic.head), Features(layout.leaves, network.units)
-        critic.dense = dense_chain(critic, layers, features)
-    return critic
+    return Critic(network, torso, spreads, settings.first_std)

@@ -2,29 +2,107 @@
 
     Q_team = mixer(Q_1(o_1, a_1), …, Q_N(o_N, a_N); state)
 
-That is trained as DQN's Q is. Its defaults are in settings/teams.py, and its update is in learners/qmix.py.
+That is trained as DQN's Q is. settings/teams.py says what each setting means.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from backtrail.agents.building import Blueprint
-from backtrail.agents.q_building import STOCHASTIC_EPSILON
+from backtrail.agents.dqn import STOCHASTIC_EPSILON
 from backtrail.agents.team import TeamAgent, build_team
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.seeding import stream
+from backtrail.compat.pettingzoo import ACTING, GONE
 from backtrail.explorers import ConstantEpsilonGreedy
-from backtrail.learners.qmix import QmixLearner
+from backtrail.learners.base import LearnerParts
+from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.results import Loss
+from backtrail.learners.teams import TeamBatch, TeamLearner
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.team_layout import TeamLayout
 from backtrail.nn.device import to_host
 from backtrail.nn.members import Members
 from backtrail.nn.mixers import MonotonicMixer, NoMixer, SumMixer
 from backtrail.nn.teams import QmixNetwork
-from backtrail.settings.teams import QmixSettings, resolve_qmix
+from backtrail.ops.td import bootstrap_value
+from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
+from backtrail.settings.teams import QmixSettings
+
+EVERY_PRESET = {
+    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.05, 50_000)",
+    "share_weights": True,
+    "hidden_size": 64,
+    "loss": "squared",
+    "burn_in": 0,
+}
+QUICK = EVERY_PRESET | {
+    "gamma": 0.8,
+    "lr": 2e-3,
+    "minibatch_size": 256,
+    "sequence_length": 8,
+    "update_interval": 32,
+    "target_update_interval": 640,
+    "replay_capacity": 200_000,
+    "replay_start_size": 500,
+    "optimization.final_lr_ratio": 0.05,
+    "optimization.lr_decay_steps": 200_000,
+}  # fmt: skip
+# Rashid et al. 2018, with its episodes counted as 60 steps.
+PAPER = EVERY_PRESET | PUBLISHED | {
+    "core": "gru",
+    "sequence_length": 60,
+    "update_interval": 60,
+    "target_update_interval": 12_000,
+    "replay_capacity": 300_000,
+    "replay_start_size": 2000,
+    "double": False,
+    "optimization.algorithm": "rmsprop_torch",
+}  # fmt: skip
+# By preset: the feed-forward agents' table, and the recurrent ones', whose minibatch counts windows.
+PRESETS = {"quick": (QUICK, QUICK | {"minibatch_size": 32}), "paper": (PAPER, PAPER)}
+
+
+def resolve_qmix(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
+    if isinstance(chosen := given.get("neighbours"), Mapping):
+        given = {**given, "neighbours": json.dumps({str(a): sorted(map(str, some)) for a, some in chosen.items()})}
+    recurrent = {**agent.values, **given}["recurrent"] is True
+    table = Table(f"{preset} {'recurrent ' * recurrent}qmix", PRESETS[preset][recurrent])
+    return resolve(QmixSettings, [table, agent], given)
+
+
+class QmixLearner(TeamLearner):
+    statistic_names = ("loss", "grad_norm", "td_error_abs", "q_taken_mean", "target_mean", "dormant_share")
+    first_statistics, td_loss_name = 5, "loss"
+    network: QmixNetwork
+    target_network: QmixNetwork
+
+    def __init__(
+        self, network: QmixNetwork, gradient_step: GradientStep, parts: LearnerParts, settings: QmixSettings
+    ) -> None:
+        super().__init__(network, gradient_step, parts, settings)
+        self.double, self.pooled = settings.double, settings.mixer != "independent"
+
+    def loss(self, team: TeamBatch) -> Loss:
+        """An agent that has left adds 0 to the mixer."""
+        (_, status), length, network = team.obs, len(team.valid), self.network
+        state = network.global_state(team.global_state)
+        state = state if state.shape[-1] else network.features(team.obs).flatten(2)
+        acting = status == ACTING
+        q, _, _ = network(team.obs, team.state, team.previous)
+        q_taken = network.mixer((q[:length] * team.action).sum(-1) * acting[:length], state[:length])
+        with torch.no_grad():
+            q_t, _, _ = self.target_network(team.obs, team.target_state, team.previous)
+            # The team goes on without an agent that was truncated early, so only that agent's own value outlives it.
+            counted = (status != GONE) & (acting | ~acting.any(-1, keepdim=True) | (not self.pooled))
+            v_t = bootstrap_value(q_t, q if self.double else None, team.legal) * counted
+            targets = team.targets(self.target_network.mixer(v_t, state))
+        return self.td_loss(team, q_taken, targets)
 
 
 def build_qmix(plan: Blueprint) -> OffPolicyLoop:

@@ -2,7 +2,7 @@
 
     loss = Σ_i E_j |τ_i − 1{z_j < θ_i}| · Huber(z_j − θ_i)
 
-That is `Quantile.loss` in parts/heads.py. The other defaults are in settings/q_presets.py.
+That is `Quantile.loss` in parts/heads.py. The other defaults are in dqn.py.
 """
 
 from typing import Any, ClassVar

@@ -1,6 +1,6 @@
 """Rainbow. Six improvements of DQN together: five below, and the n-step returns of every preset.
 
-The other defaults are in settings/q_presets.py.
+The other defaults are in dqn.py.
 """
 
 from typing import Any, ClassVar

@@ -1,7 +1,7 @@
 """Recurrent DQN. An LSTM carries a state through each episode, and the learner trains on windows of steps.
 
 Each window starts from a stored state and a burn-in: see `QLearner.prepare` in learners/q.py. The other defaults
-are the RECURRENT tables in settings/q_presets.py.
+are the RECURRENT tables in dqn.py.
 """
 
 from typing import Any, ClassVar

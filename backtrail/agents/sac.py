@@ -1,29 +1,63 @@
 """Soft actor-critic (Haarnoja et al. 2018), which maximises the return plus α times the policy's entropy.
 
-Discrete actions follow Christodoulou 2019. Its defaults are in settings/critics.py.
+Discrete actions follow Christodoulou 2019. settings/critics.py says what each setting means.
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from backtrail.agents.actor_critic import TwoCriticAgent
 from backtrail.agents.building import Blueprint
-from backtrail.agents.critic_building import build_loop, codec_for
+from backtrail.agents.two_critics import TwoCriticAgent, build_loop, codec_for, tables_for
 from backtrail.base.errors import UsageError
-from backtrail.learners.base import Loss, UpdateResult
 from backtrail.learners.critics import CriticLearner, CriticValues, Transitions, embed
+from backtrail.learners.results import Loss
 from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.squashed_actor import Sampling
 from backtrail.nn.critics import Temperature
 from backtrail.ops import select, squashed_gaussian
-from backtrail.replay.batch import Batch
-from backtrail.settings.critics import SacSettings, resolve_sac
+from backtrail.settings.critics import SacSettings
+from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
+
+QUICK = {"lr": 1e-3, "hidden_size": 256, "minibatch_size": 128, "soft_update_tau": 0.01, "n_step": 1}
+# Haarnoja et al. 2018 (Algorithms and Applications). The first weights and random steps are from their code.
+PAPER = PUBLISHED | {
+    "lr": 3e-4,
+    "hidden_size": 256,
+    "minibatch_size": 256,
+    "soft_update_tau": 0.005,
+    "layer_norm": False,
+    "replay_capacity": 1_000_000,
+    "replay_start_size": 10_000,
+    "initial_temperature": 1.0,
+    "initialization": "glorot",
+}
+# Christodoulou 2019, table 2.
+PAPER_DISCRETE_SCREEN = PAPER | {
+    "first_hidden_size": 0,
+    "hidden_size": 512,
+    "initialization": "he",
+    "minibatch_size": 64,
+    "replay_start_size": 20_000,
+    "update_interval": 4,
+    "target_update_interval": 8000,
+    "soft_update_tau": 1.0,
+}
+
+
+def resolve_sac(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
+    paper: dict[str, Any] = PAPER_DISCRETE_SCREEN if task.family == "screen" and not task.continuous else PAPER
+    if not task.continuous and given.get("entropy_target") is None and given.get("learn_temperature", True):
+        paper = paper | {"entropy_share": 0.98}  # Christodoulou 2019
+    return resolve(SacSettings, tables_for(paper if preset == "paper" else QUICK, agent, preset, task, given), given)
 
 
 class SacLearner(CriticLearner):
+    settings: SacSettings
     statistic_names = (*CriticLearner.statistic_names, "average_entropy", "temperature")
 
     def loss(self, tensors: Transitions) -> Loss:
@@ -42,12 +76,12 @@ class SacLearner(CriticLearner):
         embedding = embed(network, x.obs, training=True)
         output = network.head(embedding.detach())
         if network.squashes:
-            q = self.critics(embedding, x.action)
+            q = network.critics(embedding, x.action)
             action, log_prob = squashed_gaussian(output, x.noise[0])
             with held_fixed(network.critics):
-                policy_q, entropy = self.critics(embedding.detach(), action).min(0).values, -log_prob
+                policy_q, entropy = network.critics(embedding.detach(), action).min(0).values, -log_prob
         else:
-            all_q = self.critics(embedding)
+            all_q = network.critics(embedding)
             q = select(all_q, x.action.expand(2, -1))
             policy_q, entropy = _expected(output, all_q.detach().amin(0), x.legal)
         policy_loss = -x.batch.mean(policy_q + alpha * entropy)
@@ -56,11 +90,6 @@ class SacLearner(CriticLearner):
         logged = dict(policy_loss=policy_loss, average_entropy=entropy.detach().mean(), temperature=alpha)
         values = CriticValues(embedding[None], q)
         return self.with_critic_loss(x, values, next_value, policy_loss + temperature_loss, **logged)
-
-    def update(self, batch: Batch) -> UpdateResult:
-        if self.has_built_in_loss and self.dense and self.dense.is_usable():
-            return self.dense.sac(batch)
-        return super().update(batch)
 
     def _entropy_target(self, x: Transitions, output: Tensor) -> Tensor | float:
         wanted = self.settings.entropy_target

@@ -1,30 +1,56 @@
 """TD3 (Fujimoto et al. 2018): a deterministic policy that climbs a critic, with smoothed targets and a delay.
 
-Its defaults are in settings/critics.py.
+settings/critics.py says what each setting means.
 """
 
 import contextlib
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 import torch
 
-from backtrail.agents.actor_critic import TwoCriticAgent
 from backtrail.agents.building import Blueprint
-from backtrail.agents.critic_building import build_loop, codec_for
+from backtrail.agents.two_critics import TwoCriticAgent, build_loop, codec_for, tables_for
 from backtrail.explorers import AdditiveGaussian
-from backtrail.learners.base import Loss, UpdateResult
 from backtrail.learners.critics import CriticLearner, CriticValues, Transitions, embed
+from backtrail.learners.results import Loss, UpdateResult
 from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.ops import smoothed_action
 from backtrail.replay.batch import Batch
-from backtrail.settings.critics import Td3Settings, resolve_td3
+from backtrail.settings.critics import Td3Settings
+from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
+from backtrail.tracing.reach import unwatched
 
 NOISE = 0.1  # of training and of stochastic evaluation, where the bounds are ±1
+QUICK = {"lr": 1e-3, "hidden_size": 256, "minibatch_size": 128, "soft_update_tau": 0.01, "n_step": 1}
+# Fujimoto et al. 2018, section 6.1.
+PAPER = PUBLISHED | {
+    "lr": 1e-3,
+    "first_hidden_size": 400,
+    "hidden_size": 300,
+    "minibatch_size": 100,
+    "target_update_interval": 2,
+    "soft_update_tau": 0.005,
+    "layer_norm": False,
+    "replay_capacity": 1_000_000,
+    "replay_start_size": 10_000,
+    "saturation_penalty": 0.0,
+}
+
+
+def resolve_td3(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
+    return resolve(Td3Settings, tables_for(PAPER if preset == "paper" else QUICK, agent, preset, task, given), given)
 
 
 class Td3Learner(CriticLearner):
+    settings: Td3Settings
+
+    def shapes_of(self, batch: Batch) -> Hashable:
+        return batch.shapes, self.is_policys_turn
+
     @property
+    @unwatched  # each turn has a trace of its own
     def is_policys_turn(self) -> bool:
         return (self.gradient_step.count + 1) % self.settings.policy_delay == 0
 
@@ -36,7 +62,7 @@ class Td3Learner(CriticLearner):
             next_value = target.critics(later, action).amin(0)
 
         embedding = embed(network, x.obs, training=True)
-        values = CriticValues(embedding[None], self.critics(embedding, x.action))
+        values = CriticValues(embedding[None], network.critics(embedding, x.action))
         if not self.is_policys_turn:
             return self.with_critic_loss(x, values, next_value, 0)
         output = network.head(embedding.detach())
@@ -47,10 +73,7 @@ class Td3Learner(CriticLearner):
 
     def update(self, batch: Batch) -> UpdateResult:
         """Between its turns the policy is frozen. Ranks would else give it zero gradients, and momentum move it."""
-        turn = self.is_policys_turn
-        with contextlib.nullcontext() if turn else held_fixed(self.network.head):
-            if self.has_built_in_loss and self.dense and self.dense.is_usable(turn):
-                return self.dense.td3(batch, turn)
+        with contextlib.nullcontext() if self.is_policys_turn else held_fixed(self.network.head):
             return super().update(batch)
 
 

@@ -159,7 +159,8 @@ def build_team(
         network = make_network(settings, team)
     inputs = dict(features=Standardiser((len(team.names), team.n_features)), state=Standardiser((team.n_state,)))
     network.units = Units(inputs if settings.normalize_observations else {}, settings.normalize_returns)
-    network.to(plan.device).bf16 = use_bf16(settings.precision, plan.device, worthwhile=False)
+    network.bf16 = use_bf16(settings.precision, plan.device, worthwhile=False)
+    building.place(network, plan)
     context, usual = building.context_of(plan, network, parts), usual_explorer(team)
     return OffPolicyLoop(
         settings=settings,

@@ -76,7 +76,7 @@ def noisy_layers(module: object) -> list[torch.nn.Module]:
 def _noise_obeyed(network: UserNetwork) -> Iterator[None]:
     """PFRL's noisy layers cannot be switched off, so while our noise is off their means replace their outputs."""
     with contextlib.ExitStack() as hooks:
-        if network.noise.rng is None:
+        if not network.noise.is_on:
             for layer in noisy_layers(network.module):
                 hooks.enter_context(layer.register_forward_hook(lambda layer, inputs, _: layer.mu(*inputs)))
         yield

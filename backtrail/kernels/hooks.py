@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as shared
 from torch.utils.hooks import RemovableHandle
 
+RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)  # Backtrail's own, while it records
 _KINDS = ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook")
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -23,11 +25,11 @@ def hooks_behind(register: Callable[..., RemovableHandle]) -> Any:
 
 
 @functools.cache
-def _global_hooks() -> list[Any]:
+def global_hooks() -> list[Any]:
     return [hooks_behind(getattr(shared, f"register_module_{kind}")) for kind in _KINDS]
 
 
-def _hooks_of(module: nn.Module) -> list[Any]:
+def hooks_of(module: nn.Module) -> list[Any]:
     if module not in _KNOWN:
         twin = nn.Module()  # it shares the dicts, and keeps to itself which kind of backward hook it has had
         vars(twin).update(vars(module))
@@ -39,12 +41,12 @@ class Watch:
     """Called, it says whether one of the modules would do more than its class's `forward`: run a hook, say."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(modules)
-        self._hooks = [hooks for module in self._modules for hooks in _hooks_of(module)]
+        self._watched = list(modules)
+        self._hooks = [hooks for module in self._watched for hooks in hooks_of(module)]
 
     def __call__(self) -> bool:
-        replaced = [module for module in self._modules if "forward" in module.__dict__]
-        return bool(replaced) or any(self._hooks) or any(_global_hooks())
+        replaced = [module for module in self._watched if "forward" in module.__dict__]
+        return bool(replaced) or any(self._hooks) or any(global_hooks())
 
 
 def is_watched(modules: Iterable[nn.Module]) -> bool:
@@ -54,7 +56,7 @@ def is_watched(modules: Iterable[nn.Module]) -> bool:
 
 def is_traced() -> bool:
     """Whether torch.compile, an export or a trace is recording the operations."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or RECORDER.get() is not None
 
 
 def is_plain_data(x: Tensor) -> bool:

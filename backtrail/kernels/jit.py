@@ -53,9 +53,22 @@ class _OptionalCache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def jit(function: Callable[P, R]) -> Callable[P, R]:
-    """`function` compiled on its first call, and cached on disk for later processes."""
-    compiled: Any = numba.njit(function, nogil=True)
+def jit(function: Callable[P, R], **options: Any) -> Callable[P, R]:
+    """`function` compiled on its first call, and cached on disk for later processes. `options` are numba's."""
+    compiled: Any = numba.njit(function, nogil=True, **options)
     with contextlib.suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written to
         compiled._cache = _OptionalCache(function)
     return compiled
+
+
+def vectorised(function: Callable[P, R]) -> Callable[P, R]:
+    """`jit`, free to divide by 0, so that loops run on vectors.
+
+    Where arrays lie close together such a loop runs on single numbers, so it must round alike both ways.
+    """
+    return jit(function, error_model="numpy", fastmath=False)
+
+
+def summing(function: Callable[P, R]) -> Callable[P, R]:
+    """`jit`, free to reorder a sum so that it runs on vectors. The loop must write nothing, or it may not always."""
+    return jit(function, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})

@@ -1,6 +1,6 @@
-"""Runs of floats that stay in the CPU's vector registers, for numba's loops. Indices are into the flat array.
+"""Runs of floats that stay in the CPU's vector registers, for numba's loops.
 
-Nothing here checks a bound.
+Indices are into a flat array, or count from a pointer. Nothing here checks a bound.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,9 @@ def _inlined(definition: Callable[..., Any]) -> Any:
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, kind: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    data = values[0]
+    if isinstance(signature.args[0], types.Array):
+        data = context.make_array(signature.args[0])(context, builder, data).data
     return builder.bitcast(builder.gep(data, [values[1]]), kind.as_pointer())
 
 
@@ -38,6 +40,29 @@ def _loader(kind: Any) -> Callable[..., Any]:
         return builder.load(_address(context, builder, signature, values, kind), align=4, typ=kind)
 
     return generate
+
+
+@_inlined
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """To the numbers of this `dtype` that lie at an `address`."""
+    kind = types.CPointer(dtype.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), generate
+
+
+@_inlined
+def power_of_two(_: Any, exponent: Any) -> Any:
+    """As a float32, for an `exponent` from −127, which gives 0, to 128, which gives infinity."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        whole = ir.IntType(32)
+        biased = builder.add(builder.fptosi(values[0], whole), whole(127))
+        return builder.bitcast(builder.shl(biased, whole(23)), ir.FloatType())
+
+    return types.float32(types.float32), generate
 
 
 @_inlined

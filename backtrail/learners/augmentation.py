@@ -1,7 +1,8 @@
 """Applying `augment=` to the observations that the learner reads."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,26 +14,34 @@ from backtrail.kernels.hooks import is_plain_data
 from backtrail.nn.device import upload
 from backtrail.nn.network import Obs
 from backtrail.nn.torsos import Pixels
+from backtrail.tracing.recording import read
 
 Augment = Callable[[Tensor, Tensor], Tensor]
 USUAL_DRAWS = 4
 
 
-class Augmentation(NamedTuple):
-    """An agent's augmentations, with their streams. `inputs` are the built-in network's, by place in an observation.
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    """An agent's augmentations, with their `streams`. `inputs` are the built-in network's, by place in an observation.
 
     Once it is `drawn` for a batch, each window's random numbers serve all of its rows, in both networks.
     """
 
-    parts: Sequence[tuple[Augment, np.random.Generator]] = ()
+    parts: Sequence[Augment] = ()
+    streams: Sequence[np.random.Generator] = ()
     leaves: Sequence[Leaf] = ()
-    inputs: Mapping[int, Pixels] = {}
+    inputs: Mapping[int, Pixels] = dataclasses.field(default_factory=dict)
     fast_paths: bool = False
     uniform: Sequence[Tensor] = ()
 
     def drawn(self, windows: int, device: torch.device) -> "Augmentation":
-        draws = [_draws(part, rng, windows) for part, rng in self.parts]
-        return self._replace(uniform=[upload(x, device) for x in draws]) if draws else self
+        if not self.parts:
+            return self
+
+        def draw(_: None) -> list[np.ndarray]:
+            return [_draws(part, rng, windows) for part, rng in zip(self.parts, self.streams)]
+
+        return dataclasses.replace(self, uniform=read(None, draw, functools.partial(upload, device=device)))
 
     @torch.no_grad()
     def __call__(self, obs: Obs, windows: Tensor | slice = slice(None)) -> Obs:
@@ -56,7 +65,7 @@ class Augmentation(NamedTuple):
 
     def _only_shifts(self, images: Tensor, pixels: Pixels) -> bool:
         """Whether whole numbers can hold the result. A background that ranks have averaged has fractions."""
-        (part, _), *others = self.parts
+        part, *others = self.parts
         is_shift = not others and hasattr(type(part).__call__, "only_shifts") and pixels.centred
         are_bytes = images.dtype == torch.uint8 and is_plain_data(images)
         return self.fast_paths and is_shift and are_bytes and not pixels.background.frac().any()
@@ -64,7 +73,7 @@ class Augmentation(NamedTuple):
     def _shifted(self, images: Tensor, pixels: Pixels, windows: Tensor | slice) -> Tensor:
         from backtrail.kernels.shift import shift_foreground
 
-        offsets = self.parts[0][0].offsets(self.uniform[0][windows])  # type: ignore[attr-defined]
+        offsets = self.parts[0].offsets(self.uniform[0][windows])  # type: ignore[attr-defined]
         offsets, out = offsets.repeat(len(images) // len(offsets), 1), torch.empty(images.shape, dtype=torch.int16)
         arrays = pixels.without_blanks(images), pixels.background[0].short(), offsets, out
         shift_foreground(*(x.contiguous().numpy() for x in arrays))
@@ -72,7 +81,7 @@ class Augmentation(NamedTuple):
 
     def _applied(self, pixels: Tensor, windows: Tensor | slice) -> Tensor:
         shape = pixels.shape
-        for (part, _), uniform in zip(self.parts, self.uniform, strict=True):
+        for part, uniform in zip(self.parts, self.uniform, strict=True):
             pixels = part(pixels, uniform[windows].repeat(len(pixels) // len(uniform[windows]), 1))
             if getattr(pixels, "shape", None) != shape:
                 raise UsageError(

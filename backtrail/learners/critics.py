@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from backtrail.learners.augmentation import Augmentation
-from backtrail.learners.base import Learner, LearnerParts, Loss
-from backtrail.learners.compilation import compiled
-from backtrail.learners.dense_critics import DenseUpdate
+from backtrail.learners.base import Learner, LearnerParts
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.nn.device import upload
+from backtrail.learners.results import Loss
 from backtrail.nn.modes import training_mode
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.td import td_loss, td_target
-from backtrail.replay.batch import Batch, Rows
+from backtrail.replay.batch import Batch
 
 
 class Transitions(NamedTuple):
@@ -62,41 +60,30 @@ class CriticLearner(Learner):
     ) -> None:
         super().__init__(network, gradient_step, parts)
         self.settings, self.augmentation, self.rng = settings, augmentation, rng
-        self.critics = compiled(self.network.critics.__call__, settings.optimization.compile)
-        is_plain = network.dense and network.squashes and not parts.auxiliary
-        self.dense = DenseUpdate(self) if is_plain else None
-        self._pairs = list(zip(self.target_network.parameters(), network.parameters()))
-
-    @torch.no_grad()
-    def sync_target(self, tau: float = 1.0) -> None:
-        """A dense network has no buffers of its own, and listing its weights at each step would take a long time."""
-        if self.dense is None or len(self._copies) > 1:
-            return super().sync_target(tau)
-        for target, online in self._pairs:
-            target.lerp_(online, tau)
 
     def prepare(self, batch: Batch) -> Transitions:
-        augmented = self.augmentation.drawn(len(batch.starts), batch.device)
-        returns, discount, (later,) = batch.on_device().n_step_returns()
+        augmented = self.augmentation.drawn(batch.size, batch.device)
+        returns, discount, later = batch.n_step_returns()
         action = batch.action[0]
-        noise = self.rng.standard_normal((2, *action.shape) if action.ndim == 2 else 0, np.float32)
+        shape = (2, *action.shape) if action.ndim == 2 else (0,)
+        next_legal = batch.legal(later)
         return Transitions(
             batch=batch,
-            obs=augmented(_stored_observations(batch, 0)),
+            obs=augmented(batch.stored_observations(0)),
             action=action,
-            returns=returns[0] / self.network.units.reward_scale,
+            returns=returns[0] / self.network.units.scale_for(returns),
             discount=discount[0],
-            next_obs=augmented(_stored_observations(batch, later)),
-            noise=upload(noise, batch.device),
+            next_obs=augmented(tuple([x[0] for x in batch.stored_observations(later)])),
+            noise=self.drawn(lambda rng: rng.standard_normal(shape, np.float32)),
             legal=batch.legal(0),
-            next_legal=batch.legal(later),
+            next_legal=None if next_legal is None else next_legal[0],
         )
 
     def with_critic_loss(
         self, x: Transitions, values: CriticValues, next_value: Tensor, others: Tensor | int, **statistics: Tensor
     ) -> Loss:
         """Both critics' loss towards `returns + discount·next_value`, plus the `others` and the auxiliary ones."""
-        batch, scale = x.batch, self.network.units.reward_scale
+        batch, scale = x.batch, self.network.units.scale_for(next_value)
         target = td_target(x.returns, x.discount, next_value)
         critic_loss = batch.mean(td_loss(values.q, target, self.settings.loss == "huber").sum(0))
         auxiliary = self.auxiliary_losses(batch, values)
@@ -107,11 +94,6 @@ class CriticLearner(Learner):
             statistics |= dict(auxiliary, average_loss=critic_loss)
             signed = scale * td_error.mean(0, keepdim=True)
         return Loss(sum(auxiliary.values(), critic_loss + others), statistics, signed, priority, values.embedding)
-
-
-def _stored_observations(batch: Batch, rows: Rows) -> Obs:
-    """In the dtype that the network's units read, which may be float64."""
-    return tuple(upload(x, batch.device) for x in batch.store.read(batch.slots(rows)))
 
 
 def embed(network: Any, obs: Obs, training: bool = False) -> Tensor:

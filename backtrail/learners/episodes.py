@@ -1,5 +1,7 @@
 """An on-policy update's data: as it was collected, and as a loss gets it."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +73,30 @@ class Episodes(NamedTuple):
         return self.order[(starts + time) * valid] * valid, valid
 
     def observations(self, rows: np.ndarray) -> Arrays:
-        return tuple(x[rows] for x in self.obs)
+        return tuple(x.take(rows, 0) for x in self.obs)
+
+
+class Estimates(NamedTuple):
+    """What is worked out once for a rollout. The arrays have a number for each of its rows."""
+
+    advantage: np.ndarray
+    value_target: np.ndarray  # in the critic's standard units
+    old_log_prob: np.ndarray | None = None
+    statistics: Mapping[str, float] = {}
+
+
+@dataclasses.dataclass
+class Minibatch:
+    """The `rows` [T, B] of a rollout's `episodes` that one backward pass learns from, where they are `valid`."""
+
+    t: int
+    episodes: Episodes
+    estimates: Estimates
+    rows: np.ndarray
+    valid: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.length, self.size = self.shapes = self.rows.shape
 
 
 class PolicyBatch(NamedTuple):

@@ -5,15 +5,14 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from backtrail import kernels
 from backtrail.base.errors import UsageError
 from backtrail.base.group import Group
 from backtrail.base.state import Stateful
-from backtrail.kernels.adam import step_adam
 from backtrail.learners.optimizers import OwnOptimizer, builtin_optimizer, own_optimizer, parameter_groups
 from backtrail.learners.soap import Soap, is_refreshed
 from backtrail.schedules import Clock, Linear
@@ -66,59 +65,55 @@ class GradientStep(Stateful):
         if self._sets_lr:
             for group in self.optimizer.param_groups:
                 group["scheduled_lr"] = group["lr"]
-        self._is_plain_adam = (
-            optimizer is None and self.settings.fast_paths and type(self.optimizer) is torch.optim.Adam
-        )
+        is_adam = is_ours and self.settings.algorithm == "adam" and self.settings.max_grad_value is None
+        self._has_fast_adam = is_adam and self.settings.fast_paths and self.parameters[0].is_cpu
 
-    def __call__(self, t: int, norm: float | Tensor | None = None) -> float | Tensor:
+    def __call__(self, t: int) -> float | Tensor:
         """Apply the gradients that backward passes have left, clear them, and return their norm before clipping.
 
-        `norm` is theirs, if it is known. Gradients that are not finite are dropped.
+        Gradients that are not finite are dropped.
         """
-        settings = self.settings
         if self.group.size > 1:
             for p in (p for p in self.parameters if p.requires_grad and p.grad is None):
                 p.grad = torch.zeros_like(p)  # another rank's batch may have reached it
             self.group.average(self._gradients())
-        total = self._norm() if norm is None or self.group.size > 1 else norm
-        if isinstance(total, float) and not math.isfinite(total):
-            self.clear()
-            return total
-        left = total
+        if self._sets_lr:
+            self._set_lr(t)
+        rates = [] if self.lr_factor == 1 else [(group, group["lr"]) for group in self.optimizer.param_groups]
+        for group, lr in rates:
+            group["lr"] = lr * self.lr_factor
+        norm = self._clip_and_step()
+        for group, lr in rates:
+            group["lr"] = lr
+        self.clear()
+        if isinstance(norm, float) and not math.isfinite(norm):
+            return norm
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self.group.size > 1 and isinstance(self.optimizer, Soap) and is_refreshed(self.count):
+            self.group.average([p.detach() for p in self.parameters])  # unlike CPUs find unlike eigenvectors
+        self.count += 1
+        return norm
+
+    def _clip_and_step(self) -> float | Tensor:
+        settings = self.settings
+        found = kernels.adam.step_adam(self.optimizer, settings.max_grad_norm) if self._has_fast_adam else None
+        if found is not None:
+            return found
+        norm = left = self._norm()
+        if isinstance(norm, float) and not math.isfinite(norm):
+            return norm
         if settings.max_grad_value is not None:
             nn.utils.clip_grad_value_(self.parameters, settings.max_grad_value)
             left = self._norm()
         # On a GPU, scaling by 1 costs less than asking.
         if settings.max_grad_norm is not None and (isinstance(left, Tensor) or left > settings.max_grad_norm):
             nn.utils.clip_grads_with_norm_(self.parameters, settings.max_grad_norm, torch.as_tensor(left))
-        if self._sets_lr:
-            self._set_lr(t)
-        rates = [] if self.lr_factor == 1 else [(group, group["lr"]) for group in self.optimizer.param_groups]
-        for group, lr in rates:
-            group["lr"] = lr * self.lr_factor
-        if isinstance(total, Tensor):
-            self._step_unless((0 * total).nan_to_num_(1.0))
-        elif not (self._is_plain_adam and step_adam(self.optimizer)):
+        if isinstance(norm, Tensor):
+            self._step_unless((0 * norm).nan_to_num_(1.0))
+        else:
             self.optimizer.step()
-        for group, lr in rates:
-            group["lr"] = lr
-        if self.scheduler is not None:
-            self.scheduler.step()
-        if self.group.size > 1 and isinstance(self.optimizer, Soap) and is_refreshed(self.count):
-            self.group.average([p.detach() for p in self.parameters])  # unlike CPUs find unlike eigenvectors
-        self.clear()
-        self.count += 1
-        return total
-
-    def of_arrays(self, t: int, gradients: Iterable[np.ndarray], norm: float) -> float:
-        """The same step, where arrays hold all the `gradients`: clipping by their `norm` is then one product each."""
-        limit, only_that = self.settings.max_grad_norm, self.settings.max_grad_value is None and self.group.size == 1
-        if only_that and limit is not None and limit < norm < math.inf:
-            for gradient in gradients:
-                gradient *= limit / (norm + 1e-6)
-            self(t, float(limit))
-            return norm
-        return float(self(t, norm))
+        return norm
 
     def clear(self) -> None:
         for parameter in self.parameters:

@@ -99,6 +99,10 @@ class Valuation(NamedTuple):
         """Expected returns, [..., A]. What advantage learning took off them is added back."""
         return self.unwidened(ActionValues(self, output).q, legal)
 
+    def host_q(self, output: Tensor | np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        """`q` as an array. NumPy is quicker than PyTorch on a few rows, so it does the work where the head allows."""
+        return to_host(self.q(to_host(output) if vars(type(self.head)).get("takes_arrays") else output, legal))
+
     def distribution(self, output: Tensor | np.ndarray, legal: Any = None) -> Distribution:
         """The same as NumPy arrays of atoms, with every atom's probability."""
         found = ActionValues(self, output)

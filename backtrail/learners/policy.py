@@ -1,7 +1,9 @@
 """What the learners of REINFORCE, A2C and PPO share."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,13 @@ from torch import Tensor, nn
 from backtrail.base.observations import Arrays
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Learner, LearnerParts
-from backtrail.learners.compilation import compiled
-from backtrail.learners.episodes import Episodes, PolicyBatch, PolicyValues
+from backtrail.learners.episodes import Episodes, Minibatch, PolicyBatch, PolicyValues
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.nn.device import upload, upload_narrowed
+from backtrail.nn.device import narrowed, upload
 from backtrail.nn.modes import RolloutStatistics, by_running_statistics, training_mode
-from backtrail.nn.network import AnyArray, Network
+from backtrail.nn.network import Network
 from backtrail.ops.policy import categorical, gaussian
+from backtrail.tracing.recording import read
 
 
 class PolicyExtras(nn.Module):
@@ -44,7 +46,7 @@ class PolicyExtras(nn.Module):
         """If `value` does not, a whole rollout is valued at once."""
         return True
 
-    def value(self, obs: Arrays, embedding: AnyArray) -> np.ndarray:
+    def value(self, obs: Arrays, embedding: Any) -> np.ndarray:
         """Of stored observations [B] and their `embedding`, in the rewards' units."""
         raise NotImplementedError
 
@@ -70,7 +72,6 @@ class PolicyLearner(Learner):
         self.settings, self.augmentation, self.rng, self.clock = settings, augmentation, rng, gradient_step.clock
         self.device = gradient_step.parameters[0].device
         self.modules.append(extras)
-        self._unroll = compiled(network.__call__, settings.optimization.compile)
         self._batch_norm = RolloutStatistics()
 
     def batches(self, episodes: Episodes) -> Iterator[Any]:
@@ -83,37 +84,36 @@ class PolicyLearner(Learner):
 
     def auxiliary_losses(self, batch: PolicyBatch, values: object) -> dict[str, Tensor]:
         """Parts get float32, where the network's units take float64."""
+        if not self.auxiliary:
+            return {}
         obs = tuple(x.float() if x.dtype == torch.float64 else x for x in batch.obs)
         return super().auxiliary_losses(batch._replace(obs=obs), values)
 
     def policy(self, batch: PolicyBatch) -> tuple[PolicyValues, Tensor]:
         """What the present policy makes of the `batch`, and the recurrent state after it."""
         with training_mode(self.network, batch.valid, self._batch_norm):
-            output, embedding, state = self._unroll(batch.obs, batch.state, batch.previous)
+            output, embedding, state = self.network(batch.obs, batch.state, batch.previous)
         log_prob, entropy = self.extras.log_prob_and_entropy(output, batch.action, batch.legal)
         return PolicyValues(output, embedding, log_prob, entropy), state
 
-    def tensors_of(
-        self,
-        episodes: Episodes,
-        rows: np.ndarray,
-        augment: Augmentation,
-        share: float,
-        state: np.ndarray | None,
-        **arrays: np.ndarray,
-    ) -> PolicyBatch:
-        """These `rows` [T, B] on the device. `arrays` are the fields that the `episodes` do not hold."""
-        move = self._on_device
-        arrays |= {name: getattr(episodes, name)[rows] for name in ("action", "legal", "reward", "terminal")}
+    def tensors_of(self, batch: Minibatch, augment: Augmentation) -> PolicyBatch:
+        """On the device, with no recurrent state. A trace reads only those that its loss uses."""
+
+        def column(name: str, holder: str = "episodes") -> Any:
+            of = operator.attrgetter(f"{holder}.{name}")
+            return self.read(batch, lambda x: None if of(x) is None else narrowed(of(x).take(x.rows, 0)))
+
         return PolicyBatch(
-            length=len(rows),
-            obs=augment(tuple(upload(x, self.device) for x in episodes.observations(rows))),
-            previous=(move(episodes.previous_action[rows]), move(episodes.previous_reward[rows])),
-            columns={name: move(x[rows]) for name, x in episodes.columns.items()},
-            state=None if state is None else move(state),
-            share=share,
-            **{name: move(x) for name, x in arrays.items()},
+            length=batch.length,
+            obs=augment(self.read(batch, lambda x: x.episodes.observations(x.rows))),
+            state=None,
+            previous=(column("previous_action"), column("previous_reward")),
+            valid=self.read(batch, lambda x: x.valid),
+            columns=self.read(batch, lambda x: {key: narrowed(y[x.rows]) for key, y in x.episodes.columns.items()}),
+            share=1.0,
+            **{name: column(name) for name in ("action", "legal", "reward", "terminal")},
+            **{name: column(name, "estimates") for name in ("advantage", "value_target", "old_log_prob")},
         )
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return upload_narrowed(array, self.device)
+    def read(self, batch: Minibatch, function: Callable[[Minibatch], Any]) -> Any:
+        return read(batch, function, functools.partial(upload, device=self.device))

@@ -1,6 +1,8 @@
-"""The Q-learner: any head and any target, on transitions or on recurrent windows."""
+"""What a Q-learner does before and after its loss, which is in agents/dqn.py."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,16 +10,16 @@ from torch import Tensor
 
 from backtrail.base.errors import UsageError
 from backtrail.learners.augmentation import Augmentation
-from backtrail.learners.base import Learner, LearnerParts, Loss, UpdateResult, dormant_share
-from backtrail.learners.compilation import compiled
+from backtrail.learners.base import Learner, LearnerParts, dormant_share
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.learners.head import ActionValues, Distribution, Valuation
+from backtrail.learners.head import Distribution, Valuation
+from backtrail.learners.results import Loss, UpdateResult
 from backtrail.learners.target import Backup
 from backtrail.learners.unroll import burn_in, inputs_at
 from backtrail.learners.values import Networks, Tensors, Values
 from backtrail.nn.network import Network
-from backtrail.ops.td import illegal_excess, select
-from backtrail.replay.batch import Batch
+from backtrail.replay.batch import Batch, Rows
+from backtrail.tracing.reach import unwatched
 
 
 class QLearner(Learner):
@@ -37,78 +39,46 @@ class QLearner(Learner):
         super().__init__(network, gradient_step, parts)
         self.valuation, self.head, self.settings = valuation, valuation.head, valuation.settings
         self.target, self.augmentation, self.rng = target, augmentation, rng
-        wanted = self.settings.optimization.compile
-        step, unroll = compiled(network.step, wanted), compiled(network.__call__, wanted)
-        self.networks = Networks(network, self.target_network, valuation, step, unroll)
+        self.networks = Networks(network, self.target_network, valuation, self.bootstrap)
+
+    def bootstrap(self, values: Values, rows: Rows) -> Distribution:
+        raise NotImplementedError
 
     def update(self, batch: Batch) -> UpdateResult:
-        loss = self.loss(self.prepare(batch))
-        return self.finished(self.step(batch, loss), loss.output, loss.target)
+        with self.network.noise.drawn_from(self.rng, learning=True):  # for a trace, which does not call `noise_of`
+            return super().update(batch)
 
-    def finished(self, result: UpdateResult, output: Tensor, target: Distribution) -> UpdateResult:
-        """What follows the gradient step."""
-        then = self.head.adapt(self.network.layer, output, target, self.gradient_step.group)
+    def after_step(self, result: UpdateResult, loss: Loss) -> None:
+        then = self.head.adapt(self.network.layer, loss.output, loss.target, self.gradient_step.group)
         result.then = then if callable(then) else None
         if self.counts_dormant_units:
             result.statistics["dormant_share"] = dormant_share(result.embedding)
-        return result
 
     def prepare(self, batch: Batch) -> Tensors:
-        network, augmentation = self.network, self.augmentation.drawn(len(batch.starts), batch.device)
-        tensors = Tensors(batch.on_device(), augmentation)
+        network, augmentation = self.network, self.augmentation.drawn(batch.size, batch.device)
+        tensors = Tensors(batch, augmentation)
         if network.state_size:
-            network.set_training(False)
-            with network.noise.drawn_from(self.rng, learning=True):
-                both = [network, self.target_network]
-                tensors.states = burn_in(batch.windows, batch.starts, both, batch.device, augmentation)
-            count = int(batch.steps.valid.any(1).sum()) + 1  # later ones only repeat the last of these
-            obs, previous = inputs_at(batch.store, batch.steps.slots[:count], network, batch.device)
-            tensors.window = augmentation(obs), previous
-        else:
-            tensors.observations(0)
-            if hasattr(self.target, "rows"):
-                tensors.observations(rows := self.target.rows(batch))
-                tensors.legal(rows)
-        if getattr(self.target, "teaches_ahead", False):
-            tensors.lesson = self.target.lesson(batch)  # type: ignore[attr-defined]
-        tensors.noise = self.rng.bit_generator.state
+            tensors.states, tensors.window = self._windows(batch, augmentation)
         return tensors
 
-    def loss(self, tensors: Tensors) -> Loss:
-        batch, valuation, self.rng.bit_generator.state = tensors.batch, self.valuation, tensors.noise
-        with self.network.noise.drawn_from(self.rng, learning=True):
-            values = Values(self.networks, tensors)
-            action, output = values.actions_taken(), values.online.output
-            with torch.no_grad():
-                online = ActionValues(valuation, output.detach())
-                returns = _checked_backup(self.target(batch, values), batch)  # R + γⁿ·Z(s′), in reward units
-                if self.settings.advantage_learning:
-                    returns = returns.shifted(
-                        -valuation.taken_off(online.q, select(online.q, action), values.online.legal)
-                    )
-                target = valuation.in_learned_units(returns)
-            losses, priority = _checked_losses(self.head.batch_loss(batch, values, target), self.head, action)
-            auxiliary = self.auxiliary_losses(batch, values)
-        if valuation.lowers_illegal and values.online.legal is not None:
-            standard = values.online.q / valuation.units.scale_for(output)
-            losses = losses + (illegal_excess(standard.detach(), values.online.legal) * _slope(standard)).sum(-1)
-        total = sum(auxiliary.values(), batch.mean(losses))
+    def _windows(self, batch: Batch, augmentation: Augmentation) -> Any:
+        network = self.network
+        network.set_training(False)
+        with network.noise.drawn_from(self.rng, learning=True):
+            states = burn_in(batch.windows, batch.starts, [network, self.target_network], batch.device, augmentation)
+        count = int(batch.steps.valid.any(1).sum()) + 1  # later ones only repeat the last of these
+        obs, previous = inputs_at(batch.store, batch.steps.slots[:count], network, batch.device)
+        return states, (augmentation(obs), previous)
 
-        q = online.distribution.of(action).mean()
-        td_error = q - returns.mean()
-        statistics = dict(average_q=batch.unweighted_mean(q), td_error_abs=batch.unweighted_mean(abs(td_error)))
-        statistics |= dict(auxiliary, average_loss=total)
-        every_q = None if tensors.lesson is None else valuation.unwidened(online.q, values.online.legal)
-        return Loss(total, statistics, td_error, priority, values.online.embedding, output, target, q=every_q)
+    @unwatched
+    def noise_of(self, tensors: Tensors) -> AbstractContextManager[None]:
+        """Inside, noisy layers draw the same numbers each time that these `tensors` are given."""
+        tensors.noise = self.rng.bit_generator.state = tensors.noise or self.rng.bit_generator.state
+        return self.network.noise.drawn_from(self.rng, learning=True)
 
 
-def _slope(x: Tensor) -> Tensor:
-    """0, with the gradient of `x`."""
-    return x - x.detach()
-
-
-def _checked_backup(backup: object, batch: Batch) -> Distribution:
-    shape = batch.length, len(batch.starts)
+def checked_backup(backup: object, batch: Batch) -> Distribution:
+    shape = batch.length, batch.size
     if isinstance(backup, Backup):
         atoms = backup.bootstrap.atoms[..., 0] if isinstance(backup.bootstrap, Distribution) else backup.bootstrap
         if all(isinstance(x, Tensor) for x in (*backup[:2], atoms)) and _broadcast_to(shape, backup, atoms):
@@ -118,6 +88,8 @@ def _checked_backup(backup: object, batch: Batch) -> Distribution:
 
 def _broadcast_to(shape: tuple[int, int], backup: Backup, atoms: Tensor) -> bool:
     shapes = [backup.returns.shape, backup.discount.shape, atoms.shape]
+    if not atoms.is_floating_point():  # they are the rows to bootstrap from, and not their values
+        return False
     if shapes == [shape] * 3:
         return backup.weights is None
     try:
@@ -126,7 +98,7 @@ def _broadcast_to(shape: tuple[int, int], backup: Backup, atoms: Tensor) -> bool
         return False
 
 
-def _checked_losses(found: object, head: object, action: Tensor) -> tuple[Tensor, Tensor]:
+def checked_losses(found: object, head: object, action: Tensor) -> tuple[Tensor, Tensor]:
     both = found if isinstance(found, tuple | list) else (found,)
     shapes = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in both]
     if shapes != [action.shape] * 2:

@@ -1,9 +1,7 @@
 """What a target is."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from backtrail.learners.head import Distribution
 from backtrail.learners.part import Part
 from backtrail.learners.values import Values
 from backtrail.ops.td import td_target
-from backtrail.replay.batch import Batch, Rows
+from backtrail.replay.batch import Batch
 
 
 class Backup(NamedTuple):
@@ -37,24 +35,6 @@ class Backup(NamedTuple):
         return Distribution(atoms.movedim(0, -2).flatten(-2), probs.movedim(0, -2).flatten(-2))
 
 
-class TaughtValues(NamedTuple):
-    """A planner's `values` [T, B] of the steps that it `knows` [T, B], as arrays, and their `share` of the target."""
-
-    values: np.ndarray
-    knows: np.ndarray
-    share: float
-
-    @property
-    def is_whole(self) -> bool:
-        return self.share == 1 and bool(self.knows.all())
-
-    def shift(self, usual: np.ndarray) -> np.ndarray:
-        return (self.values - usual) * self.knows * np.float32(self.share)
-
-
-Teacher = Callable[[Batch, Any], TaughtValues | None]  # is also given the online network's values [T, B, A]
-
-
 class Target(Part):
     """Says what each trained step's value should have been. It runs without gradients.
 
@@ -62,10 +42,6 @@ class Target(Part):
     """
 
     steps = 1
-
-    def rows(self, batch: Batch) -> Rows:
-        """The rows of the `batch` that it will ask the values of, so that `prepare` reads their frames."""
-        return batch.n_step_returns().bootstrap_index
 
     def __call__(self, batch: Batch, values: Values) -> Backup:
         """The `Backup` of the trained steps of `batch`. `values` are the networks' view of it."""

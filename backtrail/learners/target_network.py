@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,12 +34,23 @@ def held_fixed(module: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float = 1.0) -> None:
-    """Move the target network, buffers included, the share `tau` of the way to the online one."""
-    for ours, theirs in zip(*([*network.parameters(), *network.buffers()] for network in (target, online))):
-        if ours is theirs:
-            continue
-        if tau < 1 and ours.is_floating_point():
-            ours.lerp_(theirs, tau)
-        else:
-            ours.copy_(theirs)
+def soft_update(copies: list[tuple[nn.Module, nn.Module]], tau: float = 1.0) -> None:
+    """Move each target copy, buffers included, the share `tau` of the way to its original."""
+    for target, online in copies:
+        for ours, theirs in zip(_tensors_of(target), _tensors_of(online)):
+            if ours is theirs:
+                continue
+            if tau < 1 and ours.is_floating_point():
+                ours.lerp_(theirs, tau)
+            else:
+                ours.copy_(theirs)
+
+
+def _tensors_of(network: nn.Module) -> list[Tensor]:
+    """Its weights and buffers, each once. PyTorch's own lists take longer than a soft update of a small network."""
+    modules = [network]
+    found: dict[int, Tensor] = {}
+    for module in modules:
+        modules += [x for x in module._modules.values() if x is not None]
+        found |= {id(x): x for x in (*module._parameters.values(), *module._buffers.values()) if x is not None}
+    return [*found.values()]

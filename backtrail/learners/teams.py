@@ -1,17 +1,17 @@
 """What the learners of QMIX and MADDPG share: a batch with an axis for the agents, and the update."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from backtrail.compat.pettingzoo import ACTING, GONE
-from backtrail.learners.base import Learner, LearnerParts, Loss, UpdateResult, dormant_share
+from backtrail.learners.base import Learner, LearnerParts, dormant_share
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.learners.unroll import burn_in, cut, inputs_at
+from backtrail.learners.results import Loss, UpdateResult
+from backtrail.learners.unroll import burn_in, cut
 from backtrail.nn.cores import Previous
-from backtrail.nn.device import upload
 from backtrail.nn.members import Members
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.returns import n_step_returns
@@ -36,7 +36,7 @@ class TeamBatch(NamedTuple):
     target_state: Tensor
     batch: Batch
     weights: Tensor | None  # the sampler's, [B]
-    reward_scale: float  # `returns` are in reward units, and the networks' values in units of this
+    reward_scale: Tensor | float  # `returns` are in reward units, and the networks' values in units of this
     noise: tuple[Tensor, ...] = ()
 
     def trained_rows(self) -> tuple[Obs, Tensor, Previous | None]:
@@ -63,11 +63,9 @@ class TeamLearner(Learner):
         super().__init__(network, gradient_step, parts)
         self.huber = settings.loss == "huber"
 
-    def update(self, batch: Batch) -> UpdateResult:
-        result = self.step(batch, self.loss(team := self.prepare(batch)))
+    def after_step(self, result: UpdateResult, loss: Loss) -> None:
         if self.counts_dormant_units:
-            result.statistics["dormant_share"] = dormant_share(self._hidden(team))
-        return result
+            result.statistics["dormant_share"] = dormant_share(self._hidden(TeamLearner.prepare(self, result.batch)))
 
     def td_loss(self, team: TeamBatch, q_taken: Tensor, targets: Tensor, **others: Tensor) -> Loss:
         """The TD loss of `q_taken` against the `targets`, both [T, B, M], plus the `others` and the auxiliary ones."""
@@ -82,7 +80,17 @@ class TeamLearner(Learner):
         )
 
     def prepare(self, batch: Batch) -> TeamBatch:
-        store, steps, length, device = batch.store, batch.steps, batch.length, batch.device
+        network, device = self.network, batch.device
+        states = [torch.zeros(batch.size, 0, device=device)] * 2
+        if network.state_size:
+            states = burn_in(batch.windows, batch.starts, [network, self.target_network], device)
+        network.set_training(True)
+        arrays = batch.read(self._arrays)
+        scale = network.units.scale_for(arrays["returns"])
+        return TeamBatch(**arrays, state=states[0], target_state=states[1], batch=batch, reward_scale=scale)
+
+    def _arrays(self, batch: Batch) -> dict[str, Any]:
+        store, steps, length = batch.store, batch.steps, batch.length
         count = length + batch.n_step - 1
         reward, terminal, valid = steps.reward[:count], steps.terminal[:count, :, None], steps.valid[:count, :, None]
         if self.pooled or self.shared_reward:
@@ -95,16 +103,19 @@ class TeamLearner(Learner):
         )
         found = n_step_returns(reward, terminal, counted, batch.gamma, batch.n_step)
         returns, discount, k = (x.reshape(length, *valid.shape[1:]) for x in found)
-        bootstrap_index = k + np.arange(length)[:, None, None]
-        slots = steps.slots[: bootstrap_index.max() + 1]
-        arrays = store.columns["state"][slots], ~store.columns["illegal"][slots], steps.action[:length], valid[:length]
-        states = [torch.zeros(len(batch.starts), 0, device=device)] * 2
-        if self.network.state_size:
-            states = burn_in(batch.windows, batch.starts, [self.network, self.target_network], device)
-        self.network.set_training(True)
-        tensors = (upload(x, device) for x in (*arrays, returns, discount, bootstrap_index))
-        rest = batch, None if batch.weights is None else upload(batch.weights, device), self.network.units.reward_scale
-        return TeamBatch._make((*inputs_at(store, slots, self.network, device), *tensors, *states, *rest, ()))
+        slots = steps.slots[: count + 1]
+        return dict(
+            obs=store.read(slots),
+            previous=store.previous(slots) if self.network.reads_previous else None,
+            global_state=store.columns["state"][slots],
+            legal=~store.columns["illegal"][slots],
+            action=steps.action[:length],
+            valid=valid[:length],
+            returns=returns,
+            discount=discount,
+            bootstrap_index=k + np.arange(length)[:, None, None],
+            weights=batch.weights,
+        )
 
     @torch.no_grad()
     def _hidden(self, team: TeamBatch) -> Tensor:

@@ -11,7 +11,6 @@ from backtrail.base.state import Stateful, StateOf
 from backtrail.compat.pfrl import PfrlExplorer
 from backtrail.explorers.base import Decision, Explorer
 from backtrail.loops.autoreset import Autoreset
-from backtrail.nn.capture import Captured
 from backtrail.nn.device import upload
 from backtrail.nn.network import AnyArray, Network
 
@@ -47,7 +46,6 @@ class Actor(Stateful):
         self.action: np.ndarray | None = None  # chosen, and not yet observed
         self._next_state = self.state
         self.autoreset: Autoreset | None = None  # made by the agent, which sees what the user's loop hands over
-        self.captured = Captured(network) if network.is_capturable and policy == "training" else None
 
     def use(self, explorer: Explorer) -> None:
         self.explorer, self._explorer_state = (
@@ -67,20 +65,10 @@ class Actor(Stateful):
 
     def look(self, obs: Arrays, lanes: np.ndarray | slice = slice(None)) -> tuple[AnyArray, AnyArray, Tensor]:
         """The output, embedding and next state for an observation of each of `lanes`. Nothing advances."""
-        network, device = self.network, self.device
-        if self.captured and isinstance(lanes, slice) and self.captured.is_usable:
-            moved = [upload(x, device) for x in obs]
-            outputs: Any = self.captured(lambda: [*map(torch.as_tensor, network.infer(moved, device))], moved)
-            return outputs[0].clone(), outputs[1].clone(), self.state
-        if not network.state_size:
-            return *network.infer(obs, device), self.state
-        network.set_training(False)
-        with torch.no_grad():
-            previous = upload(self.last_action[None, lanes], device), upload(self.last_reward[None, lanes], device)
-            output, embedding, state = network(
-                tuple([upload(x, device)[None] for x in obs]), self.state[lanes], previous
-            )
-        return output[0], embedding[0], state
+        if isinstance(lanes, slice):
+            return self.network.look(obs, self.state, (self.last_action, self.last_reward), is_usual=True)
+        previous = self.last_action[lanes], self.last_reward[lanes]
+        return self.network.look(obs, self.state[upload(lanes, self.device)], previous, is_usual=False)
 
     def follow(self, other: Any) -> None:
         """Stand where another actor does, to look on from there."""

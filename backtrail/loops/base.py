@@ -13,7 +13,8 @@ from backtrail.base.group import Group
 from backtrail.base.seeding import stream
 from backtrail.base.state import Stateful
 from backtrail.explorers.base import Decision, Explorer
-from backtrail.learners.base import UpdateResult, with_gradients
+from backtrail.learners.base import with_gradients
+from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.parts import Parts
 from backtrail.loops.statistics import Statistics
@@ -38,13 +39,14 @@ class Loop(Stateful):
     explorers: dict[str, Explorer]
 
     state_fields: ClassVar[dict[str, str]] = {
-        name: name for name in ("clock", "network", "gradient_step", "actor", "statistics", "parts")
+        name: name for name in ("clock", "network", "gradient_step", "actor", "statistics", "parts", "traced")
     }
 
     def __post_init__(self) -> None:
         self.network, self.gradient_step = self.learner.network, self.learner.gradient_step
         self.device = self.gradient_step.parameters[0].device
         self.group, self.statistics = Group(), Statistics()
+        self.traced = [self.network.traced, self.learner.executor.traced]
         self.actor: Actor | None = None  # training's, once that has begun
         self.may_have_been_reset = False  # whether the environments were out of sight since the last step
         self.on_update: list[Callable[[UpdateResult], object]] = []
@@ -122,7 +124,7 @@ class Loop(Stateful):
         self.actor, self.may_have_been_reset = None, True
         if state["n_envs"]:
             self.training_actor(state["n_envs"])
-        super().load_state_dict(state)
+        super().load_state_dict({"traced": [x.state_dict() for x in self.traced], **state})
 
     def _run_periodic(self, part: Callable[[Any, Any], object], data: object) -> None:
         with_gradients(part, self.learner, data)

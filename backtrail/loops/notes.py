@@ -10,7 +10,7 @@ import torch
 
 from backtrail.base.state import Stateful
 from backtrail.explorers.base import Decision
-from backtrail.learners.base import UpdateResult
+from backtrail.learners.results import UpdateResult
 from backtrail.learners.unroll import inputs_at
 from backtrail.loops.actor import Actor
 from backtrail.loops.statistics import Statistics

@@ -12,7 +12,8 @@ from torch import nn
 from backtrail.base.errors import UsageError
 from backtrail.explorers.base import Decision
 from backtrail.explorers.discrete import EpsilonGreedy
-from backtrail.learners.base import UpdateResult, with_gradients
+from backtrail.learners.base import with_gradients
+from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.base import Loop, due
 from backtrail.loops.calibration import ReplayUnits, measure_background
@@ -23,7 +24,7 @@ from backtrail.replay.replay import Outcome, Replay, Seen
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class OffPolicyLoop(Loop):
-    """`sampler(replay, count)` gives the ids and weights of `batches_at_once` minibatches.
+    """`sampler(replay, count)` gives the ids and weights of a minibatch.
 
     `notes` hears of each step, and writes into replay what the network made of it.
     """
@@ -31,7 +32,6 @@ class OffPolicyLoop(Loop):
     replay: Replay
     sampler: Any
     notes: Notes = dataclasses.field(default_factory=Notes)
-    batches_at_once: int = 1
 
     state_fields: ClassVar[dict[str, str]] = Loop.state_fields | {
         name: name for name in ("target_network", "replay", "units", "notes", "learning", "target_updates")
@@ -204,15 +204,13 @@ class OffPolicyLoop(Loop):
         self._update(updates)
 
     def _update(self, times: list[int]) -> None:
-        for first in range(0, len(times), self.batches_at_once):
-            some = times[first : first + self.batches_at_once]
-            starts, weights = self.sampler(self.replay, len(some) * self.settings.minibatch_size)
-            drawn = self.replay.batch(starts, weights, some[0])
-            for batch in drawn.split(some) if len(some) > 1 else [drawn]:
-                self._results.append(result := with_gradients(self.learner.update, batch))
-                if on_gpu := self.device.type != "cpu":  # it works on this update while the next is prepared
-                    result.send()
-                self._apply_results(keep=on_gpu)
+        for t in times:
+            starts, weights = self.sampler(self.replay, self.settings.minibatch_size)
+            batch = self.replay.batch(starts, weights, t)
+            self._results.append(result := with_gradients(self.learner.update, batch))
+            if on_gpu := self.device.type != "cpu":  # it works on this update while the next is prepared
+                result.send()
+            self._apply_results(keep=on_gpu)
 
     def _apply_results(self, keep: int = 0) -> None:
         while len(self._results) > keep:

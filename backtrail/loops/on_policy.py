@@ -141,12 +141,11 @@ class OnPolicyLoop(Loop):
         episodes, is_new = self.rollout.take(t), not self.gradient_step.count
         rows, has_no_unit = episodes.order[episodes.by_age], not self.network.units.reward_count
         if not self.extras.reads_embedding:
-            episodes.baseline[:] = self.extras.value(episodes.obs, np.zeros((len(episodes.reward), 0), np.float32))
+            episodes.baseline[:] = self.extras.value(episodes.obs, None)
         if has_no_unit:
             self._measure_rewards(episodes.reward[rows])
         for batch in self.learner.batches(episodes):
             result = self.learner.update(batch)
-            result.send()
             result.fetch()
             self._report(result, lambda _: np.arange(len(self.expected[0])))
         if not has_no_unit:

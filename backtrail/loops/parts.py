@@ -62,8 +62,8 @@ class Parts:
     def of(self, kind: str) -> list[Any]:
         return self._by_kind.get(kind, [])
 
-    def with_streams(self, kind: str) -> list[tuple[Any, np.random.Generator]]:
-        return [(entry.part, entry.rng) for entry in self._entries.values() if entry.kind == kind]
+    def streams_of(self, kind: str) -> list[np.random.Generator]:
+        return [entry.rng for entry in self._entries.values() if entry.kind == kind]
 
     def setup(self, context: Context) -> LearnerParts:
         """Give each part the `context`, with a stream of its own."""

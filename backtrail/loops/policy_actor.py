@@ -30,8 +30,7 @@ class PolicyActor(Actor):
 
     def value_of(self, obs: Arrays, lanes: np.ndarray) -> np.ndarray:
         """The learned value of the `lanes` among these observations, which the last step led to."""
-        obs = tuple(x[lanes] for x in obs)
-        return self.extras.value(obs, self.look(obs, lanes)[1])
+        return self.extras.value(obs, self.look(obs)[1] if self.extras.reads_embedding else None)[lanes]
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
         self.embedding = embedding

@@ -50,7 +50,7 @@ class QActor(Actor):
         return found
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
-        q = to_host(self.valuation.q(output, mask))
+        q = self.valuation.host_q(output, mask)
         scores = q if self.valuation.settings.cvar == 1 else to_host(ActionValues(self.valuation, output).scores)
         values, planned = self.planned(obs, scores, embedding, mask)
         return Decision(None, q, values, mask, planned, output)

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from backtrail.base.errors import UsageError
-from backtrail.base.observations import ObservationLayout
+from backtrail.base.observations import Leaf, ObservationLayout
 from backtrail.base.spaces import TeamSpaces
 from backtrail.compat.pettingzoo import ACTING, GONE, TeamStep
 from backtrail.envs.teams import TeamBatcher, TeamObservation, rows_of
 from backtrail.explorers.base import Decision
-from backtrail.nn.dense import Features
 from backtrail.replay.replay import Seen
 
 
@@ -83,7 +82,7 @@ class TeamLayout:
         return Seen((features, batch.status), legal, state)
 
     def _features(self, layout: ObservationLayout, batch: Any, t: int) -> np.ndarray:
-        return Features(layout.leaves, dtype=self.dtype)(layout.encode(batch, t))
+        return np.hstack([_features(*pair, self.dtype) for pair in zip(layout.leaves, layout.encode(batch, t))])
 
     def nested(self, obs: tuple[Any, ...]) -> Any:
         """Stored observations as the user's parts get them: the features."""
@@ -110,3 +109,14 @@ class TeamLayout:
 
 def _width(layout: ObservationLayout) -> int:
     return sum(leaf.width for leaf in layout.leaves)
+
+
+def _features(leaf: Leaf, values: np.ndarray, dtype: type) -> np.ndarray:
+    """[B, width]: numbers on their usual scale, or categories as one-hot vectors side by side."""
+    x = values.reshape(len(values), -1)
+    if leaf.kind != "category":
+        return x.astype(dtype) / np.float32(leaf.scale)
+    sizes = leaf.sizes.ravel()
+    one_hot = np.zeros((len(x), sizes.sum()), np.float32)
+    one_hot[np.arange(len(x))[:, None], x + (sizes.cumsum() - sizes)] = 1
+    return one_hot

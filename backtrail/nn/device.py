@@ -111,9 +111,9 @@ def upload(array: Any, device: torch.device) -> Tensor:
     return array if device.type == "cpu" else array.to(device)
 
 
-def upload_narrowed(array: np.ndarray, device: torch.device) -> Tensor:
-    """`upload`, with float64 as float32 on every device."""
-    return upload(array.astype(np.float32) if array.dtype == np.float64 else array, device)
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """With float64 as float32."""
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def download(values: Sequence[Any], device: torch.device) -> Callable[[], Sequence[Any]]:

@@ -1,5 +1,7 @@
 """The network that agents call: a torso, perhaps a recurrent core, and a head."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,16 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from backtrail.base.group import Group
-from backtrail.kernels.dense import DenseChain
 from backtrail.kernels.hooks import is_watched
 from backtrail.nn.cores import Core, Previous
-from backtrail.nn.device import upload
+from backtrail.nn.device import CPU, upload
 from backtrail.nn.noise import Noise
 from backtrail.nn.units import Units
+from backtrail.tracing.recording import read
+from backtrail.tracing.traced import Traced
 
 Obs = tuple[Tensor, ...]  # one tensor for each leaf of the observation space
 Output = tuple[Tensor, Tensor, Tensor]
 AnyArray = Tensor | np.ndarray
+
+
+@dataclasses.dataclass
+class Given:
+    """The `arrays` that a trace which is not a loss's reads, in tuples and lists."""
+
+    arrays: Any
+
+    def on(self, device: torch.device) -> Any:
+        return read(self, lambda given: given.arrays, functools.partial(upload, device=device))
+
+
+def kept(x: Tensor) -> Any:
+    """A copy of a trace's result, which its next replay overwrites. On a CPU it is an array."""
+    return x.numpy().copy() if x.is_cpu else x.clone()
 
 
 class Network(nn.Module):
@@ -26,8 +44,6 @@ class Network(nn.Module):
     state_size: int
     embedding_size: int
     bf16 = False
-    dense: DenseChain | None = None  # the same network in NumPy, where that is faster
-    is_capturable = False  # whether a CUDA graph may stand for it
     reads_previous = False  # whether `forward` uses the previous action and reward
     squashes = False  # whether tanh takes its mean action to the bounds
     has_modes = True  # whether train() and eval() may behave differently
@@ -36,6 +52,8 @@ class Network(nn.Module):
         super().__init__()
         self.noise, self.units = Noise(), Units()
         self.kept_in_eval: set[nn.Module] = set()
+        self.traced: Traced[Given, Output] = Traced(self._looked, None)
+        self.device = CPU
 
     @property
     def model(self) -> nn.Module:
@@ -66,13 +84,23 @@ class Network(nn.Module):
         output, embedding, _ = self(tuple(x[None] for x in obs))
         return output[0], embedding[0]
 
-    def infer(self, obs: Sequence[AnyArray], device: torch.device) -> tuple[AnyArray, AnyArray]:
-        """`step` on stored observations, in evaluation mode and without gradient. Gives arrays or tensors."""
-        if self.dense is not None and self.dense.is_usable():
-            return self.dense.forward(obs)
+    def look(self, obs: Sequence[AnyArray], state: Tensor, previous: Sequence[np.ndarray], is_usual: bool) -> Output:
+        """One step on stored observations [B], in evaluation mode and without gradient.
+
+        It is traced if B `is_usual`, as the number of environments is.
+        """
         self.set_training(False)
+        given = Given((obs, state, previous) if self.state_size else obs)
+        found = self.traced(given, (len(state), self.noise.is_on)) if is_usual else self._looked(given)
+        return found[0].clone(), found[1].clone(), found[2].clone() if self.state_size else state
+
+    def _looked(self, given: Given) -> Any:
         with torch.no_grad():
-            return self.step(tuple([upload(x, device) for x in obs]))
+            if not self.state_size:
+                return self.step(tuple(given.on(self.device)))
+            obs, state, (action, reward) = given.on(self.device)
+            output, embedding, state = self(tuple([x[None] for x in obs]), state, (action[None], reward[None]))
+            return output[0], embedding[0], state
 
     def in_precision(self, function: Callable[..., Any], obs: Obs | Tensor, *more: object) -> Any:
         if not self.bf16:

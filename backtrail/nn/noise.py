@@ -1,8 +1,9 @@
 """Layers that draw random numbers, and the switch that they share."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from backtrail.nn.device import upload
+from backtrail.tracing.reach import unwatched
+from backtrail.tracing.recording import read
 
 Draw = Callable[[Any], np.ndarray]  # from a stream
 
@@ -20,41 +23,20 @@ class Noise:
     def __init__(self) -> None:
         self.rng: np.random.Generator | None = None
         self.learning = False
-        self._noted: list[Draw] | None = None
-        self._given: list[Tensor] = []
+        self.is_on = False
 
     @contextlib.contextmanager
+    @unwatched
     def drawn_from(self, rng: np.random.Generator | None, learning: bool = False) -> Iterator[None]:
-        before, self.rng, self.learning = (self.rng, self.learning), rng, learning
+        before = self.rng, self.is_on, self.learning
+        self.rng, self.is_on, self.learning = rng, rng is not None, learning
         try:
             yield
         finally:
-            self.rng, self.learning = before
-
-    @contextlib.contextmanager
-    def noted(self) -> Iterator[list[Draw]]:
-        """Lists the draws that are made inside, so that a CUDA graph can have them made ahead of it."""
-        self._noted = []
-        try:
-            yield self._noted
-        finally:
-            self._noted = None
-
-    @contextlib.contextmanager
-    def given(self, drawn: Sequence[Tensor]) -> Iterator[None]:
-        """Inside, these stand for the next draws, and the stream ends where it began."""
-        self._given, state = list(drawn), self.rng and self.rng.bit_generator.state
-        try:
-            yield
-        finally:
-            self._given = []
-            if self.rng and state:
-                self.rng.bit_generator.state = state
+            self.rng, self.is_on, self.learning = before
 
     def drawn(self, draw: Draw, device: torch.device) -> Tensor:
-        if self._noted is not None:
-            self._noted.append(draw)
-        return self._given.pop(0) if self._given else upload(draw(self.rng), device)
+        return read(None, lambda _: draw(self.rng), functools.partial(upload, device=device))
 
     def fractions(self, like: Tensor, count: int) -> Tensor:
         """[..., count] quantile fractions τ for inputs [..., E], one in each equal part of [0, 1].
@@ -63,7 +45,7 @@ class Noise:
         """
         shape = (*like.shape[:-1], count)
         within = (
-            self.drawn(lambda rng: rng.random(shape, np.float32), like.device) if self.rng and self.learning else 0.5
+            self.drawn(lambda rng: rng.random(shape, np.float32), like.device) if self.is_on and self.learning else 0.5
         )
         return ((torch.arange(count, device=like.device) + within) / count).expand(shape)
 
@@ -87,7 +69,7 @@ class NoisyLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         mean = super().forward(x)
-        if self.noise.rng is None:
+        if not self.noise.is_on:
             return mean
         noise_in, noise_out = self.noise.drawn(self._draw, x.device).split(self.weight.shape[::-1])
         # Two products with the batch cost less than forming the noisy matrix and its gradient.

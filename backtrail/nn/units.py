@@ -71,17 +71,6 @@ class Standardiser(Scaling):
         z = (x - self.mean).float() - self.remainder if x.dtype == torch.float64 else x - self.mean
         return self.squashed(z * self.gain)
 
-    def of_array(self, x: np.ndarray) -> np.ndarray:
-        """`forward` in NumPy."""
-        mean, gain, limit, tail, remainder = map(Tensor.numpy, self._buffers.values())  # type: ignore[arg-type]
-        with np.errstate(over="ignore"):
-            z = (x - mean).astype(np.float32) - remainder if x.dtype == np.float64 else x - mean
-            z *= gain
-        near = np.maximum(np.minimum(z, limit), -limit)
-        if np.count_nonzero(beyond := np.subtract(z, near, out=z)):
-            near += tail * np.arcsinh(np.maximum(np.minimum(beyond, 1e30), -1e30) / self.unit)
-        return near
-
     @property
     def needs_float64(self) -> bool:
         """Whether rounding some feature to float32 would blur it by a hundredth of its deviation."""
@@ -173,11 +162,19 @@ class Units(nn.Module):
         self.images: Any = nn.ModuleDict()  # a `PixelRange` for each, which its `Pixels` applies
         self.scales_returns = scales_returns
         self.loaded_gap_share: float | None = None  # the `advantage_learning` of loaded weights, until they train on
-        self.reward_scale, self.reward_count = 1.0, 0.0  # the buffer's, so that reading them never waits for a GPU
+        self._on_host = np.array([1.0, 0.0])  # the buffer's, so that reading them never waits for a GPU
         if scales_returns:
             self.reward_sizes = RewardSizes()
             self.register_buffer("rewards", torch.tensor([1.0, 0.0]))
             self.register_load_state_dict_post_hook(_read_rewards)
+
+    @property
+    def reward_scale(self) -> float:
+        return self._on_host.item(0)
+
+    @property
+    def reward_count(self) -> float:
+        return self._on_host.item(1)
 
     def forward(self, obs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple([self.standardised(str(place), x) for place, x in enumerate(obs)]) if self.inputs else obs
@@ -190,9 +187,14 @@ class Units(nn.Module):
         return reward / self.rewards[0] if self.scales_returns else reward
 
     def scale_for(self, values: object) -> Any:
-        """`reward_scale`, to compute with these values. On a GPU it is the buffer, whose changes a graph follows."""
-        on_gpu = self.scales_returns and isinstance(values, Tensor) and not values.is_cpu
-        return self.rewards[0] if on_gpu else self.reward_scale
+        """`reward_scale`, to compute with these values. For a tensor it is the buffer, which a trace follows."""
+        if not self.scales_returns:
+            return 1.0
+        return self.rewards[0] if isinstance(values, Tensor) and values.device == self.rewards.device else self._scale()
+
+    def _scale(self) -> float:
+        """Apart from `scale_for`, so that a trace does not take it for something that it has read."""
+        return self.reward_scale
 
     def measure_rewards(self, rewards: np.ndarray, group: Group) -> None:
         if not self.scales_returns or math.isinf(self.reward_count):
@@ -201,7 +203,7 @@ class Units(nn.Module):
             self.reward_sizes.add(paid)
             found = torch.tensor([max(self.reward_sizes.scale(), 1e-30), self.reward_sizes.count], dtype=torch.float32)
             self.rewards.copy_(found)
-            self.reward_scale, self.reward_count = found.tolist()
+            self._on_host[:] = found.tolist()
 
     def inherit(self, frozen: bool) -> None:
         """These came with another agent's weights. They follow a new task in time, unless the weights are `frozen`."""
@@ -215,4 +217,4 @@ class Units(nn.Module):
 
 
 def _read_rewards(units: Units, incompatible_keys: object) -> None:
-    units.reward_scale, units.reward_count = units.rewards.tolist()
+    units._on_host[:] = units.rewards.tolist()

@@ -4,6 +4,9 @@ import itertools
 
 import numpy as np
 
+from backtrail import kernels
+from backtrail.base.errors import UsageError
+
 
 def n_step_returns(
     reward: np.ndarray, terminal: np.ndarray, valid: np.ndarray, gamma: float, n: int
@@ -13,18 +16,13 @@ def n_step_returns(
     `reward`, `terminal` and `valid` are [T + n − 1, B] and the results [T, B]. k is `n` unless the valid steps run
     out or one is terminal. The factor is `gamma`^k, or 0 after a terminal step.
     """
-    if n == 1:
-        return reward * valid, np.where(valid, np.float32(gamma) * ~terminal, np.float32(1)), valid.astype(np.int64)
-    length = len(reward) - n + 1
-    ahead = np.arange(n)[:, None] + np.arange(length)  # [n, T]
-    counted = valid[ahead]
-    ends = terminal[ahead] & counted
-    counted[1:] &= ~ends[:-1]
-    np.logical_and.accumulate(counted, out=counted)
-    powers = (gamma ** np.arange(n + 1)).astype(np.float32)
-    returns = (reward[ahead] * counted * powers[:n, None, None]).sum(0)
-    k = counted.sum(0)
-    return returns, powers[k] * ~(ends & counted).any(0), k
+    reward = np.ascontiguousarray(reward, np.result_type(reward, np.float32))
+    flags = np.ascontiguousarray(terminal, bool), np.ascontiguousarray(valid, bool)
+    if not (reward.ndim == 2 and reward.shape == flags[0].shape == flags[1].shape and 1 <= n <= len(reward)):
+        raise UsageError(
+            f"reward, terminal and valid must have one shape [T + n − 1, B], not {reward.shape} for n={n}."
+        )
+    return kernels.steps.sum_rewards(reward, *flags, float(gamma), int(n))
 
 
 def reward_to_go(reward: np.ndarray, discount: np.ndarray, bootstrap: np.ndarray) -> np.ndarray:

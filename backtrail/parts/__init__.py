@@ -4,11 +4,12 @@ import importlib
 from typing import Any
 
 from backtrail.explorers.base import Decision
-from backtrail.learners.base import Learner, Loss, UpdateResult
+from backtrail.learners.base import Learner
 from backtrail.learners.episodes import PolicyBatch, PolicyValues
 from backtrail.learners.head import ActionValues, Distribution, Head
 from backtrail.learners.part import Context, Part
-from backtrail.learners.target import Backup, Target, TaughtValues
+from backtrail.learners.results import Loss, UpdateResult
+from backtrail.learners.target import Backup, Target
 from backtrail.learners.values import Values
 from backtrail.parts.augment import Intensity, RandomShift, SharedShift
 from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar
@@ -53,7 +54,6 @@ __all__ = [
     "Situation",
     "Step",
     "Target",
-    "TaughtValues",
     "TrajectoryPlanner",
     "Uniform",
     "UpdateResult",

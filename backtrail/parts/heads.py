@@ -33,6 +33,7 @@ class Scalar(Head):
     """One expected value for each action, learned by the agent's `loss`."""
 
     is_scalar = takes_any_units = True
+    takes_arrays = True  # in `distribution`, which is not so for a subclass
 
     def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
         return (DuelingHead if dueling else LinearHead)(size, n_actions)

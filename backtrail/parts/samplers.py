@@ -9,7 +9,6 @@ import torch
 from backtrail.base.errors import UsageError
 from backtrail.learners.head import Distribution
 from backtrail.learners.part import Context, Part
-from backtrail.nn.device import to_host
 from backtrail.ops.priorities import importance_weights, mixed_priority
 from backtrail.ops.returns import n_step_returns
 from backtrail.ops.td import td_target
@@ -69,8 +68,8 @@ class Prioritized(Part):
 
     def _acting_priority(self, starts: np.ndarray) -> np.ndarray:
         batch, columns = self.replay.batch(starts), self.replay.store.columns
-        returns, discount, bootstrap_index = batch.n_step_returns()
-        target = td_target(to_host(returns), to_host(discount), columns["q_best"][batch.slots(bootstrap_index)])
+        returns, discount, bootstrap_index = batch.host_n_step_returns()
+        target = td_target(returns, discount, columns["q_best"][batch.slots(bootstrap_index)])
         q_taken = columns["q_taken"][batch.slots(slice(batch.length))]
         both = Distribution(torch.from_numpy(np.stack([target, q_taken]))[..., None])
         target, q_taken = self.context.valuation.in_learned_units(both).mean().numpy()

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from backtrail.base.checks import require_number
@@ -11,7 +10,6 @@ from backtrail.base.errors import UsageError
 from backtrail.learners.part import Context
 from backtrail.learners.target import Backup, Target
 from backtrail.learners.values import Values
-from backtrail.nn.device import upload
 from backtrail.ops.returns import lambda_weights
 from backtrail.ops.td import select, soft_policy
 from backtrail.replay.batch import Batch
@@ -40,13 +38,10 @@ class QLambda(Target):
         if context.settings.n_step == 1:
             raise UsageError("Q(λ) mixes the returns of up to n_step steps, so with n_step=1 λ does nothing. Raise it.")
 
-    def rows(self, batch: Batch) -> np.ndarray:
-        return np.stack([batch.n_step_returns(k + 1).bootstrap_index for k in range(batch.n_step)])
-
     def __call__(self, batch: Batch, values: Values) -> Backup:
-        returns, discount, _ = zip(*map(batch.n_step_returns, range(1, batch.n_step + 1)))
-        weights = upload(lambda_weights(self.lambda_, batch.n_step), batch.device)
-        return Backup(torch.stack(returns), torch.stack(discount), values.bootstrap(self.rows(batch)), weights)
+        returns, discount, index = map(torch.stack, zip(*map(batch.n_step_returns, range(1, batch.n_step + 1))))
+        weights = batch.read(lambda x: lambda_weights(self.lambda_, x.n_step))
+        return Backup(returns, discount, values.bootstrap(index), weights)
 
 
 @dataclass

@@ -12,9 +12,8 @@ from backtrail.base.actions import DiscreteActions
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful, in_memory
 from backtrail.explorers.base import Decision
-from backtrail.learners.base import UpdateResult
 from backtrail.learners.part import Context
-from backtrail.learners.target import TaughtValues
+from backtrail.learners.results import UpdateResult
 from backtrail.nn.device import to_host
 from backtrail.nn.network import AnyArray
 from backtrail.planning import graph_kernels as kernels
@@ -22,7 +21,6 @@ from backtrail.planning.graph import Edges, Graph
 from backtrail.planning.graph_kernels import NONE, Rows
 from backtrail.planning.planner import Planner, Situation, Trajectory, of_this_method
 from backtrail.planning.record import EXPLORE, USUAL, Record
-from backtrail.replay.batch import Batch
 from backtrail.replay.replay import Outcome, Replay
 from backtrail.replay.store import Spec
 
@@ -246,39 +244,13 @@ class GraphPlanner(Planner):
         self._own, self.rows_added = graph.of(edges, self._gamma, under_way), most
         self.next_measured = 0  # the states may have moved elsewhere
 
-    def targets(self, batch: Batch, q: np.ndarray | None) -> TaughtValues | None:
-        """The graph's values of the steps in `batch`. They do not depend on `q`. If it is None, `on_update` gets it."""
+    def on_update(self, result: UpdateResult) -> None:
         if not self.is_active:
-            return None
+            return
         if self.clock.offline_steps > self.offline_steps:
             self._forget_overwritten()
             self._own.sweep((self.clock.offline_steps - self.offline_steps) * self.settings.backups, self._gamma)
             self.offline_steps = self.clock.offline_steps
-        if q is not None:
-            self._note(batch, q)
-        is_unproven = self.settings.trials and self.record.steps and self.record.margin <= 0
-        if is_unproven or not self.plan_leads:
-            return None
-        actions = batch.steps.action[: batch.length].ravel()
-        values, knows = kernels.targets(self._own.arrays, self._keys_of(batch), actions, self.settings.min_tries)
-        share = self.settings.teach * self.clock.value(self.valuation.settings.memory_weight)
-        return TaughtValues(values.reshape(batch.length, -1), knows.reshape(batch.length, -1), share)
-
-    def on_update(self, result: UpdateResult) -> None:
-        if result.q is not None:
-            self._note(result.batch, result.q)
-
-    def _note(self, batch: Batch, q: np.ndarray) -> None:
-        """Keep the network's values of the trained steps' states."""
-        slots = batch.steps.slots[: batch.length].ravel()
-        q = np.ascontiguousarray(q, np.float32).reshape(len(slots), -1)
-        illegal = self._store.columns["illegal"].take(slots, 0) if batch.masked else np.zeros(q.shape, bool)
-        nodes = self._own.find(self._keys_of(batch))
-        kernels.note_values(self._own.arrays.node_q, nodes, q, illegal, self.settings.doubt)
-
-    def _keys_of(self, batch: Batch) -> np.ndarray:
-        slots, valid = (x[: batch.length].ravel() for x in (batch.steps.slots, batch.steps.valid))
-        return self._store.columns["state_key"].take(slots) * valid  # no state has the key 0
 
 
 def _points(obs: Arrays, features: int) -> np.ndarray:

@@ -7,11 +7,9 @@ import numpy as np
 
 from backtrail.base.observations import Arrays
 from backtrail.explorers.base import Decision
-from backtrail.learners.base import UpdateResult
 from backtrail.learners.part import Part
-from backtrail.learners.target import TaughtValues
+from backtrail.learners.results import UpdateResult
 from backtrail.nn.network import AnyArray
-from backtrail.replay.batch import Batch
 from backtrail.replay.replay import Outcome, Replay
 from backtrail.replay.store import Spec
 
@@ -84,10 +82,6 @@ class Planner(Part):
     def lead(self, decision: Decision, plans: Any) -> Decision:
         """The `decision` to act on in training, once the explorer has chosen. `plans` are from `new_plans`."""
         return decision
-
-    def targets(self, batch: Batch, q: np.ndarray) -> TaughtValues | None:
-        """What the learner should be taught of the trained steps of `batch`, which the network values at `q`."""
-        return None
 
     def trajectories(self, plans: Any, lane: int) -> list[Trajectory]:
         """For `agent.explain`: the remembered steps behind the last values of the environment `lane` of `plans`."""

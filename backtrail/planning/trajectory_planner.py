@@ -11,8 +11,8 @@ from backtrail.base.actions import DiscreteActions
 from backtrail.base.checks import require_fit
 from backtrail.base.errors import UsageError
 from backtrail.base.state import Stateful
-from backtrail.learners.base import UpdateResult
 from backtrail.learners.part import Context
+from backtrail.learners.results import UpdateResult
 from backtrail.learners.unroll import outputs_along
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.network import AnyArray

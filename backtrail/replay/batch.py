@@ -1,20 +1,23 @@
 """A minibatch: raw steps, as replay holds them."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from backtrail.base.errors import UsageError, did_you_mean
-from backtrail.nn.device import to_host, upload, upload_narrowed
+from backtrail.kernels.hooks import is_traced
+from backtrail.nn.device import narrowed, to_host, upload
 from backtrail.ops.returns import n_step_returns
-from backtrail.replay.store import Steps
+from backtrail.replay.store import Steps, Store
 from backtrail.replay.windows import Windows
+from backtrail.tracing.recording import mapped, read
 
 USER_COLUMN = "user/"  # starts the store's names for the user's columns
+_ONE = np.ones(1, np.float32)
 Rows = int | slice | np.ndarray | Tensor
 
 
@@ -30,7 +33,7 @@ class NStepReturns(NamedTuple):
 
     returns: Tensor
     discount: Tensor
-    bootstrap_index: np.ndarray
+    bootstrap_index: Tensor
 
 
 def weighted_sum(losses: Tensor, weight: Tensor) -> Tensor:
@@ -53,8 +56,6 @@ class Batch:
     update, and `gamma` and `n_step` are those settings' values then.
     """
 
-    drawn_with: "tuple[Batch, slice] | None" = None  # after `split`: the whole batch, and this part of it
-
     def __init__(
         self,
         windows: Windows,
@@ -72,89 +73,64 @@ class Batch:
             self.length = int(self.steps.valid[: windows.length].any(1).sum())
             count = self.length + windows.reach - 1
             self.steps = Steps(self.steps.slots[: count + 1], *(array[:count] for array in self.steps[1:]))
+        self.size, self.rows = len(starts), len(self.steps.slots)
+        self.shapes = self.size, self.rows, self.length, self.n_step, masked, weights is None
+        self._host_returns: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def split(self, times: Sequence[int]) -> Iterator["Batch"]:
-        """Equal parts of a batch of transitions that nothing has read yet, one for the update at each of `times`."""
-        size = len(self.starts) // len(times)
-        for index, t in enumerate(times):
-            batch, part = object.__new__(Batch), slice(index * size, (index + 1) * size)
-            vars(batch).update(vars(self), t=t, starts=self.starts[part], drawn_with=(self, part))
-            batch.steps = Steps(*[array[:, part] for array in self.steps])
-            batch.weights = None if self.weights is None else self.weights[part]
-            yield batch
+    def read(self, function: Callable[["Batch"], Any]) -> Any:
+        """The NumPy arrays that `function(batch)` gives, as tensors on the device. A traced loss calls it each time."""
+        return read(self, function, functools.partial(upload, device=self.device))
 
     @functools.cached_property
     def action(self) -> Tensor:
         """[R, B], counted from 0."""
-        action = self.steps.action
-        return upload(action.astype(np.int64) if action.ndim == 2 else action, self.device)
+        return self.read(lambda x: x.steps.action.astype(np.int64) if x.steps.action.ndim == 2 else x.steps.action)
 
     @functools.cached_property
     def reward(self) -> Tensor:
         """[R, B], as it is learned from."""
-        return upload(self.steps.reward, self.device)
+        return self.read(lambda x: x.steps.reward)
 
     @functools.cached_property
     def terminal(self) -> Tensor:
         """[R, B]: no value flows back past these steps."""
-        return upload(self.steps.terminal, self.device)
+        return self.read(lambda x: x.steps.terminal)
 
     @functools.cached_property
     def valid(self) -> Tensor:
         """[R, B]: the steps that really happened."""
-        return upload(self.steps.valid, self.device)
+        return self.read(lambda x: x.steps.valid)
 
     @functools.cached_property
     def loss_weight(self) -> Tensor:
         """[T, B]: each trained step's weight in the loss, with the sampler's weights in it."""
-        valid = self.steps.valid[: self.length]
-        weight = valid * np.float32(1 / np.count_nonzero(valid))
-        return upload(weight if self.weights is None else weight * self.weights, self.device)
+        valid = self.valid[: self.length].float()
+        return valid / valid.sum() * self.read(lambda x: _ONE if x.weights is None else x.weights)
 
     def mean(self, losses: Tensor) -> Tensor:
         """The weighted mean of `losses` [T, B] over the valid steps."""
         return weighted_sum(losses, self.loss_weight)
 
-    def on_device(self) -> "Batch":
-        """Itself, once all that the built-in losses read of it, apart from frames, has been moved."""
-        _ = self.action, self.loss_weight, self.length > 1 and self.valid, self.masked and self._legal
-        self.n_step_returns()
-        return self
-
-    def afresh(self) -> "Batch":
-        """The same steps, with nothing on the device yet."""
-        batch = object.__new__(Batch)
-        vars(batch).update({name: x for name, x in vars(self).items() if not isinstance(x, Tensor)}, _returns={})
-        return batch
-
-    def moved(self) -> list[Tensor]:
-        """The tensors that have been asked for, apart from frames."""
-        held = (*vars(self).values(), *(x for returns in self._returns.values() for x in returns))
-        return [x for x in held if isinstance(x, Tensor)]
-
     def unweighted_mean(self, values: Tensor) -> Tensor:
         if self.length == 1:
-            return values.sum() / len(self.starts)
+            return values.sum() / self.size
         valid = self.valid[: self.length]
         return (values * valid).sum() / valid.sum()
 
     def n_step_returns(self, n: int | None = None) -> NStepReturns:
         """From each trained step, the return over `n` steps, or `n_step`, or as many as the episode has left."""
         if (n := n or self.n_step) not in self._returns:
-            returns, discount, index = self.host_n_step_returns(n)
-            self._returns[n] = NStepReturns(upload(returns, self.device), upload(discount, self.device), index)
+            self._returns[n] = NStepReturns(*self.read(lambda x: x.host_n_step_returns(n)))
         return self._returns[n]
 
     @functools.cached_property
     def _returns(self) -> dict[int, NStepReturns]:
         return {}
 
-    @functools.cached_property
-    def _legal(self) -> Tensor:
-        return upload(~self.store.columns["illegal"][self.steps.slots], self.device)
-
     def host_n_step_returns(self, n: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         n, steps = n or self.n_step, self.steps
+        if n in self._host_returns:
+            return self._host_returns[n]
         if n > self.windows.reach:
             raise UsageError(
                 f"A {n}-step return is needed, but windows reach {self.windows.reach} steps ahead. Give your part a "
@@ -166,30 +142,44 @@ class Batch:
         )
         if self.length > 1:
             index += np.arange(self.length)[:, None]
+        self._host_returns[n] = returns, discount, index
         return returns, discount, index
 
     def observations(self, rows: Rows) -> tuple[Tensor, ...]:
         """A tensor for each stored array, with floats as float32. `rows` is an index, a slice, or indices [..., B]."""
-        obs = [upload(x, self.device) for x in self.store.read(self.slots(rows))]
-        return tuple([x.float() if x.dtype == torch.float64 else x for x in obs])
+        return tuple([x.float() if x.dtype == torch.float64 else x for x in self.stored_observations(rows)])
+
+    def stored_observations(self, rows: Rows) -> tuple[Tensor, ...]:
+        """In the dtype that the network's units read, which may be float64."""
+        return self.at(rows, lambda store, slots: store.read(slots))
 
     def legal(self, rows: Rows) -> Tensor | None:
         """The action masks [..., B, A] at these `rows`, or None if there have been none."""
-        if not self.masked or isinstance(rows, int | slice):
-            return self._legal[rows] if self.masked else None
-        return self._legal[upload(rows, self.device), torch.arange(len(self.starts), device=self.device)]
+        return self.at(rows, lambda store, slots: ~store.columns["illegal"][slots]) if self.masked else None
+
+    def at(self, rows: Rows, function: Callable[[Store, np.ndarray], Any]) -> Any:
+        """What `function` reads of the store at the slots of these `rows`, as tensors."""
+        for n, returns in self._returns.items():
+            if rows is returns.bootstrap_index:
+                return self.read(lambda x, n=n: function(x.store, x.slots(x.host_n_step_returns(n)[2])))  # type: ignore[misc]
+        if isinstance(rows, Tensor) and (is_traced() or not rows.is_cpu):  # NumPy cannot know which they are
+            index = rows, torch.arange(self.size, device=rows.device)
+            return mapped(lambda x: x[index], self.at(slice(None), function))
+        return self.read(lambda x: function(x.store, x.slots(rows)))
 
     def column(self, name: str) -> Tensor:
         """[R, B, ...]: your own column of this `name`. It is 0 where a step was stored without it."""
+        return self.read(lambda x: x._column(name))
+
+    def _column(self, name: str) -> np.ndarray:
         if USER_COLUMN + name not in self.store.columns:
             known = [key.removeprefix(USER_COLUMN) for key in self.store.columns if key.startswith(USER_COLUMN)]
             raise UsageError(
                 f"Replay has no column {name!r}.{did_you_mean(name, known)} Store it with the agent's columns=, or "
                 "with the episodes that you add."
             )
-        values = self.store.columns[USER_COLUMN + name][self.steps.slots[:-1]]
-        return upload_narrowed(values, self.device)
+        return narrowed(self.store.columns[USER_COLUMN + name][self.steps.slots[:-1]])
 
     def slots(self, rows: Rows) -> np.ndarray:
         slots = self.steps.slots
-        return slots[rows] if isinstance(rows, int | slice) else slots[to_host(rows), np.arange(len(self.starts))]
+        return slots[rows] if isinstance(rows, int | slice) else slots[to_host(rows), np.arange(self.size)]

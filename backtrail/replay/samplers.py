@@ -5,10 +5,13 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from backtrail import kernels
 from backtrail.base.errors import NonFiniteError
 from backtrail.base.state import Stateful
 from backtrail.replay.sum_tree import SumTree
 from backtrail.replay.windows import Windows
+
+_NONE = np.zeros(0, np.int64)
 
 
 class Sample(NamedTuple):
@@ -31,13 +34,10 @@ class UniformSampler(Stateful):
 
     def sample(self, count: int) -> Sample:
         """`count` windows, with replacement. Rows are drawn blindly, and those that start none are dropped."""
-        store, found = self.store, np.zeros(0, np.int64)
-        reach = int((self._frontier - self._floor).max()) + store.lanes
-        for _ in range(4 if reach > 0 else 0):
-            draws = self.rng.integers(reach, size=2 * count * self.windows.period)
-            lanes = draws % store.lanes
-            ids = self._floor[lanes] + draws - lanes
-            ids = ids[(ids <= self._frontier[lanes]) & self.windows.is_start(ids % store.size)]
+        store, period, found = self.store, self.windows.period, _NONE
+        for _ in range(4):
+            draws = self.rng.random(2 * count * period)
+            ids = kernels.steps.keep_starts(draws, self._floor, self._frontier, store.has_action, store.age, period)
             found = np.concatenate([found, ids]) if len(found) else ids
             if len(found) >= count:
                 return Sample(found[:count], None)

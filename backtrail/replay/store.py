@@ -1,6 +1,5 @@
 """One time-major ring of raw steps, with a lane for each environment."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from backtrail import kernels
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.replay.frames import ColourColumn, FrameColumn, may_be_stacked, require_memory
@@ -207,14 +207,9 @@ class Store(Stateful):
 
     def read_trajectory(self, starts: np.ndarray, length: int) -> Steps:
         """The next `length` steps from each of the rows `starts`, as far as its episode is stored."""
-        offsets = _offsets(length, self.lanes)
-        slots = (starts + offsets) % self.size
-        valid = self.has_action[slots[:-1]]
-        if np.count_nonzero(valid) < valid.size:
-            np.logical_and.accumulate(valid, out=valid)
-            slots = (starts + np.minimum(offsets, valid.sum(0) * self.lanes)) % self.size
+        slots, valid = kernels.steps.follow(np.ascontiguousarray(starts, np.int64), self.has_action, self.lanes, length)
         taken = slots[:-1]
-        return Steps(slots, valid, self.action[taken], self.reward[taken], self.terminal[taken])
+        return Steps(slots, valid, self.action.take(taken, 0), self.reward.take(taken, 0), self.terminal.take(taken))
 
     def read(self, slots: np.ndarray) -> tuple[Any, ...]:
         return tuple([column.read(slots) for column in self.obs])
@@ -240,11 +235,6 @@ def _pieces(spec: Any, chroma: Any, frame_stack: int | str) -> list[tuple[tuple[
     if not chroma:
         return [(shape, kind, may_be_stacked(shape, frame_stack))]
     return [*_pieces(((shape[0] - chroma, *shape[1:]), kind), 0, frame_stack), ((chroma, *shape[1:]), kind, False)]
-
-
-@functools.lru_cache(64)
-def _offsets(length: int, lanes: int) -> np.ndarray:
-    return np.arange(0, (length + 1) * lanes, lanes)[:, None]
 
 
 def _bytes(spec: Spec) -> int:

@@ -8,7 +8,7 @@ from backtrail.base.errors import UsageError
 from backtrail.base.state import Stateful, by_class
 
 if TYPE_CHECKING:
-    from backtrail.learners.base import UpdateResult
+    from backtrail.learners.results import UpdateResult
     from backtrail.run.evaluation import Evaluation
 
 

@@ -19,7 +19,7 @@ from backtrail.base.group import Group
 from backtrail.base.seeding import derive_seed
 from backtrail.base.state import Stateful, in_memory, plain_state
 from backtrail.envs.base import Envs
-from backtrail.learners.base import UpdateResult
+from backtrail.learners.results import UpdateResult
 from backtrail.nn.seeding import device_of, restore_torch_streams, torch_streams
 from backtrail.report.text import significant
 from backtrail.run.env_history import EnvHistory

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import iterate
 
 from backtrail.agents.arguments import as_explorer
 from backtrail.agents.base import Agent
-from backtrail.agents.q_building import STOCHASTIC_EPSILON
+from backtrail.agents.dqn import STOCHASTIC_EPSILON
 from backtrail.agents.team import TeamAgent
 from backtrail.base.errors import UsageError
 from backtrail.base.seeding import derive_seed, stream

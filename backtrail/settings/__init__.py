@@ -1,4 +1,4 @@
-"""Every setting, its range and its presets. Nothing here imports torch, so `backtrail --help` is quick."""
+"""Every setting and its range. Nothing here imports torch, so `backtrail --help` is quick."""
 
 from backtrail.settings.common import Optimization
 from backtrail.settings.q import Planning, Priorities, Recurrence

@@ -43,7 +43,7 @@ class Optimization(Settings):
     final_lr_ratio: float = setting(1.0, "The share of lr that is left after lr_decay_steps.", low=0)
     lr_decay_steps: int | None = setting(1, "Steps over which lr falls in a straight line. None: the run's.", low=1)
     fast_paths: bool = setting(True, "Use the faster ways to the same result, wherever they apply.")
-    compile: bool = setting(False, "Run the learner through torch.compile, if that works here.", role="protocol")
+    compile: bool = setting(False, "Compile the loss with Inductor, if that works here.", role="protocol")
     cuda_graphs: bool = setting(
         False, "On CUDA, launch a step's kernels in one call, wherever that applies.", role="protocol"
     )

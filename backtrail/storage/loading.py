@@ -10,6 +10,7 @@ from torch import nn
 
 from backtrail.agents.base import Agent
 from backtrail.agents.description import require_same_outputs
+from backtrail.agents.q_rules import METHODS
 from backtrail.agents.saving import freeze, frozen, has_new_schedules
 from backtrail.base import spaces
 from backtrail.base.errors import NotFoundError, StorageError, UsageError
@@ -18,7 +19,6 @@ from backtrail.base.group import Group
 from backtrail.nn.custom import Torso
 from backtrail.settings.fields import leaves, merged
 from backtrail.settings.q import TRAJECTORY_SETTINGS
-from backtrail.settings.q_presets import METHODS
 from backtrail.settings.resolution import name_of
 from backtrail.storage.checkpoints import Checkpoints, step_of
 from backtrail.storage.config import AGENTS, MACHINE_SETTINGS, arguments_of, read_description

@@ -1,6 +1,6 @@
 """Bootstrapped DQN (Osband et al. 2016): several heads learn from different steps, and one plays each episode.
 
-Only 14 right moves in a row pay. Random actions manage that once in 16,384 episodes.
+Only 16 right moves in a row pay. Random actions manage that once in 65,536 episodes.
 """
 
 import gymnasium
@@ -9,7 +9,7 @@ import torch
 
 import backtrail as bt
 
-STEPS, HEADS, DEPTH = 4000, 10, 14
+STEPS, HEADS, DEPTH = 4000, 10, 16
 
 
 class Heads(bt.parts.Scalar):

@@ -135,13 +135,13 @@ def test_the_advantages_the_loss_and_its_gradients_are_those_of_stable_baselines
 
 @pytest.mark.parametrize("env", [Masked, lambda: Sampled(VECTOR, spaces.Box(-1, 1, (2,))), "Pendulum-v1"])
 @pytest.mark.parametrize("cls", [A2C, PPO])
-def test_the_update_in_numpy_is_the_update_in_pytorch(cls, env):
+def test_the_traced_update_is_pytorchs(cls, env):
     found = []
     for fast in (True, False):
         agent = small(cls, env, lr=0.3, beta=0.1, optimization={"fast_paths": fast, "algorithm": "sgd"})
         last = results_of(agent, env, 48)[-1]
         found.append((all_weights(agent), last.statistics | {"loss": last.loss}))
-        assert (agent.learner.extras.dense is not None) == fast
+        assert bool(agent.learner.executor.traced.replays) == fast
     torch.testing.assert_close(found[0][0], found[1][0], rtol=1e-3, atol=1e-4)
     assert found[0][1] == pytest.approx(found[1][1], rel=1e-3, abs=1e-4)
 

@@ -1,5 +1,7 @@
 """The recipe for Atari, and how it gives way."""
 
+import dataclasses
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -48,7 +50,7 @@ def test_bytes_are_shifted_as_floats_are_and_the_background_stays(shift):
     frames[0] = background
     augmentation = agent.learner.augmentation.drawn(6, agent.device)
     augmentation.inputs[0].background.copy_(background)
-    (fast,), (plain,) = augmentation((frames,)), augmentation._replace(fast_paths=False)((frames,))
+    (fast,), (plain,) = augmentation((frames,)), dataclasses.replace(augmentation, fast_paths=False)((frames,))
     assert fast.dtype == torch.int16 and (fast - plain).abs().max() < 1e-3 and torch.equal(fast[0], frames[0].short())
     assert (len(augmentation.uniform[0].unique(dim=0)) == 1) == shift.startswith("Shared")
     torch.testing.assert_close(*(agent.network.torso((x,)) for x in (fast, plain)), atol=1e-3, rtol=0)

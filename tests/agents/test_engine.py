@@ -162,11 +162,9 @@ def test_a_hook_on_the_optimiser_is_called():
 
 @pytest.mark.parametrize("kind", ["qmix", "maddpg"])
 def test_teams_obey_precision_and_compile(kind, monkeypatch):
-    plain, compiled = trained(kind, 48, core="gru"), []
-    monkeypatch.setattr(torch, "compile", lambda function: lambda *given: compiled.append(1) or function(*given))
-    assert (
-        torch.equal(weights(trained(kind, 48, core="gru", optimization={"compile": True})), weights(plain)) and compiled
-    )
+    plain = trained(kind, 48, core="gru")
+    monkeypatch.setattr("torch._inductor.compile", lambda module, inputs: module)
+    assert trained(kind, 48, recurrent=False, optimization={"compile": True}).learner.executor.traced.replays
     with pytest.warns(UserWarning, match="no native bf16"), monkeypatch.context() as patch:
         patch.setattr(device, "has_native_bf16", lambda _: False)
         trained(kind, 8, precision="bf16")

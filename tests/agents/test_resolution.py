@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.cli import main
-from tests.toys import SMALL, Catcher, python, train, weights
+from tests.toys import SMALL, Catcher, train, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
 
@@ -27,18 +27,6 @@ def test_a_named_agent_is_dqn_with_its_defaults(cls, arguments, env):
     named, plain = cls(*(both := bt.spaces_of(env))), bt.agents.DQN(*both, **arguments)
     same = ("settings", "parts", "model", "explorer")
     assert [named.description()[key] for key in same] == [plain.description()[key] for key in same]
-
-
-def test_settings_are_resolved_without_torch():
-    code = """
-import sys
-from backtrail.settings.q_presets import resolve_q
-from backtrail.settings.resolution import Table, Task
-found = resolve_q(Table("c51", {"head": "Categorical()"}), "quick", Task("screen", is_atari=True), {"gamma": 0.9})
-assert (found.origins["gamma"], found.origins["lr"]) == ("given", "quick atari") and "torch" not in sys.modules
-assert "advantage_learning=0.0 with a distributional head" in found.consequences()
-"""
-    assert python("-c", code) is not None
 
 
 def test_a_dry_run_prints_each_setting_with_its_origin_and_writes_nothing(tmp_path, capsys):

@@ -138,15 +138,13 @@ def test_td3s_policy_moves_at_every_third_update_only():
 
 @pytest.mark.parametrize("cls", [bt.agents.SAC, bt.agents.TD3])
 @pytest.mark.parametrize("more", [dict(layer_norm=False), dict(loss="huber", n_step=3, prioritized=True)])
-def test_the_numpy_update_is_pytorchs(cls, more):
+def test_the_traced_update_is_pytorchs(cls, more):
     found = []
     for fast in (True, False):
         optimization = dict(algorithm="sgd", fast_paths=fast, max_grad_norm=2)
         agent = cls(OBS, ACTIONS, hidden_size=8, lr=0.1, small_outputs=False, optimization=optimization, **more)
         with_batch(agent)
         agent.network.head[-1].bias.data[-1] = 2.1  # where SAC's spread is clipped in some states
-        if fast:
-            agent.learner.prepare = None
         agent.learn(4)
         both = [*agent.network.parameters(), *agent.target_model.parameters()]
         found.append([*flat(both).tolist(), *dict(agent.get_statistics()).values()])

@@ -43,7 +43,6 @@ def test_loss_and_gradients_equal_pfrls(double, huber, n, fast):
     torch.manual_seed(0)
     settings = dict(double=double, n_step=n, loss="huber" if huber else "squared", gamma=0.9, minibatch_size=64)
     agent = collected(model=two_layers(), optimization={"fast_paths": fast}, **settings)
-    assert (agent.network.dense is not None) == fast
     agent.target_model.load_state_dict(two_layers().state_dict())
     model = nn.Sequential(*copy.deepcopy(agent.model), pfrl.q_functions.DiscreteActionValueHead())
     cls = pfrl.agents.DoubleDQN if double else pfrl.agents.DQN
@@ -216,7 +215,7 @@ def test_the_fast_paths_learn_what_autograd_and_torchs_adam_do(env, settings):
         agent = bt.agents.DQN(*bt.spaces_of(env), **SMALL, **own)
         before = weights(agent)
         train(agent, env, 120, n_envs=8)
-        assert (agent.network.dense is not None) == fast and (weights(agent) - before).abs().max() > 0.01
+        assert bool(agent.learner.executor.traced.replays) == fast and (weights(agent) - before).abs().max() > 0.01
         results.append(weights(agent))
     torch.testing.assert_close(*results, atol=2e-5, rtol=0)
 
@@ -228,18 +227,18 @@ def test_a_hook_on_the_users_model_is_still_called():
     assert calls == [1]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "broken"])
+@pytest.mark.parametrize("backend", ["plain", "broken"])
 def test_compiling_changes_nothing_and_falls_back_by_itself(backend, monkeypatch, recwarn):
     def broken(*arguments):
         raise RuntimeError("no compiler")
 
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f: broken if backend == "broken" else real(f, backend=backend))
+    monkeypatch.setattr("torch._inductor.compile", broken if backend == "broken" else lambda module, inputs: module)
     agents = [bt.agents.DQN(*CARTPOLE, **SMALL, optimization={"compile": flag}) for flag in (True, False)]
     for agent in agents:
         train(agent, "CartPole-v1", 60, n_envs=2)
     torch.testing.assert_close(weights(agents[0]), weights(agents[1]), atol=2e-5, rtol=0)
-    assert any("torch.compile failed" in str(w.message) for w in recwarn) == (backend == "broken")
+    assert any("no compiler" in str(w.message) for w in recwarn) == (backend == "broken")
+    assert bool(agents[0].learner.executor.traced.replays) == (backend == "plain")
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

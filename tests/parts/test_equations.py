@@ -50,7 +50,7 @@ def targets(target, terminated=False, mask=None, **settings):
     episode = dict(observations=[0, 1, 2, 3], actions=[0, 1, 0], rewards=[1, 2, 4], truncations=[0, 0, not terminated])
     agent.replay.add_episodes([dict(episode, terminations=[0, 0, terminated], infos={"action_mask": mask})])
     with mock.patch.object(GradientStep, "__call__", return_value=0.0):
-        return Q[[0, 1, 2], [0, 1, 0]] - agent.learner.update(agent.replay.batch(np.arange(3))).td_error[0].numpy()
+        return Q[[0, 1, 2], [0, 1, 0]] - agent.learner.update(agent.replay.batch(np.arange(3))).td_error[0]
 
 
 @pytest.mark.parametrize("terminated", [False, True])

@@ -130,47 +130,6 @@ def test_a_recurrent_agent_joins_only_equal_histories():
         assert before_acting[0, env.cue] == 1 and np.array_equal(before_acting, agent.q_values([obs], planned=True))
 
 
-@pytest.mark.parametrize("more", [{}, {"recurrent": True}, {"head": "Quantile(8)"}, {"head": "Categorical(21, -4, 4)"}])
-def test_teaching_carries_a_reward_to_the_network_without_a_target_update(more, seed):
-    values = []
-    for teach in (1, 0):
-        settings = dict(SMALL, lr=0.01, n_step=1, target_update_interval=10**6, planning={"teach": teach}, **more)
-        agent = bt.agents.EVA(*ROOMS, gamma=1, seed=seed, **settings)
-        agent.replay.add_episodes([episode([0, 1, 2, 3], [a] * 3, [0, 0, 1]) for a in (0, 1)])
-        agent.learn(80)
-        values.append(agent.q_values([0]).mean())
-    assert values[0] > values[1] + 0.25
-
-
-def test_with_min_tries_of_1_it_teaches_where_no_state_repeats(seed):
-    values = []
-    for min_tries in (1, 2):
-        settings = dict(SMALL, lr=0.01, n_step=1, target_update_interval=10**6, planning={"min_tries": min_tries})
-        agent = bt.agents.EVA(*ROOMS, gamma=1, seed=seed, **settings)
-        agent.replay.add_episodes([episode([0, 1, 2, 3, 4], [0] * 4, [0, 0, 0, 3])])
-        agent.learn(150)
-        values.append(agent.q_values([0])[0, 0])
-    assert values[0] == pytest.approx(3, abs=0.3) and values[1] < 1.5
-
-
-@pytest.mark.parametrize("weight", [1, 0.5])
-def test_the_fast_paths_are_taught_what_autograd_is(weight):
-    found = []
-    for fast in (True, False):
-        agent = bt.agents.EVA(*ROOMS, memory_weight=weight, optimization={"fast_paths": fast}, **SMALL)
-        agent.replay.add_episodes([episode([0, 1, 2, 3], [0] * 3, [0, 0, 1])] * 3 + [episode([4, 1], [1], [1], False)])
-        agent.learn(20)
-        found.append(weights(agent))
-    torch.testing.assert_close(*found, atol=2e-5, rtol=0)
-
-
-def test_a_taught_distribution_keeps_its_spread(seed):
-    agent = bt.agents.EVA(*ROOMS, head="Categorical(9, -4, 4)", seed=seed, **dict(SMALL, lr=0.01, minibatch_size=64))
-    agent.replay.add_episodes([episode([0, 1], [0], [reward]) for reward in (-2, 2)])
-    agent.learn(150)
-    assert agent.return_distribution([0]).probs[0, 0, [2, 6]].min() > 0.3
-
-
 @pytest.mark.parametrize(
     ("env", "more"),
     [
@@ -226,7 +185,7 @@ def test_saved_rows_keeps_the_newest_steps(tmp_path):
     ("arguments", "expected"),
     [
         ({}, ("graph", 1, 1)),
-        ({"memory_weight": 0.4, "target": "Munchausen()"}, ("graph", 0.4, 0)),
+        ({"memory_weight": 0.4, "target": "Munchausen()"}, ("graph", 0.4, 1)),
         ({"planning": {"method": "trajectories"}}, ("trajectories", 0.4, 1)),
         ({"planner": "none"}, ("graph", 0, 1)),
         ({"preset": "paper"}, ("trajectories", 0.4, 1)),

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import backtrail as bt
 from backtrail.planning.record import EXPLORE, NETWORK, PLAN, USUAL, Record
 from tests.planning.test_graph import episode, planned, valuing_all_at
-from tests.toys import Corridor, statistic, train
+from tests.toys import statistic, train
 
 QUICK = dict(hidden_size=16, minibatch_size=32, replay_start_size=100, update_interval=4, target_update_interval=40)
 
@@ -130,13 +130,3 @@ def test_a_mask_that_allows_nothing_at_a_time_limit_makes_no_new_state():
     agent, masks = valuing_all_at(10), {"action_mask": np.array([[1, 0], [1, 0], [0, 0]], bool)}
     agent.replay.add_episodes([episode([0, 0, 0], [0, 0], [-1, -1], False, infos=masks)] * 2)
     assert statistic(agent, "planning_states") == 1 and planned(agent, 0)[0][0] == pytest.approx(-2)
-
-
-def test_the_plan_teaches_once_it_has_a_clear_lead_and_not_before(seed):
-    agent = bt.agents.EVA(*bt.spaces_of(Corridor), seed=seed, lr=0, dueling=False, **QUICK)
-    agent.model.head.weight.data[:], agent.model.head.bias.data[1] = 0, 0.5  # wrong in one room of the four
-    planner = agent.loop.notes.advisor.planner
-    train(agent, Corridor, 12)
-    assert planner.targets(agent.replay.sample(4), None) is None
-    train(agent, Corridor, 800)
-    assert statistic(agent, "planning_lead") > 1 and planner.targets(agent.replay.sample(4), None).knows.all()

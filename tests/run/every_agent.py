@@ -73,11 +73,10 @@ CASES = {
     "sac-discrete": (A.SAC, Masked, dict(SMALL, prioritized=True)),
     "td3-screen": (A.TD3, functools.partial(Sampled, SCREEN, PUSH), dict(SMALL, replay_on_device=True)),
 }
-CAPTURED = {  # whose update is a CUDA graph
-    case
-    for case, (cls, _, settings) in CASES.items()
-    if issubclass(cls, A.DQN) and not settings.get("recurrent") and case != "qr-lambda"
-}
+# Whose update is a CUDA graph, and whose is replayed on a CPU.
+CAPTURED = {case for case, (cls, _, given) in CASES.items() if cls is not A.REINFORCE and not given.get("recurrent")}
+TRACED = CAPTURED - {"nature", "pooled", "colour", "mixed", "eva-screen", "td3-screen"}
+CAPTURED |= {"ppo-lstm-screen"}  # its windows have no burn-in
 
 
 def built(case, **more):

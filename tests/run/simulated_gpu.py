@@ -21,7 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from backtrail.agents import base
-from backtrail.nn import capture, device
+from backtrail.nn import device
+from backtrail.tracing import backends, reach
 
 aten = torch.ops.aten
 GPU, CPU = torch.device("meta"), torch.device("cpu")
@@ -89,6 +90,9 @@ class OnGpu(Tensor):
     def data_ptr(self):
         return self.held.data_ptr()
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def __repr__(self):
         return f"OnGpu({self.held})"
 
@@ -121,7 +125,7 @@ class Operations(TorchDispatchMode):
         if not is_copy and there and any(x.ndim for x in here) and not (op in INDEXES and type(args[0]) is OnGpu):
             raise RuntimeError(f"{func} found tensors on two devices")
         by_host_or_mask = op in INDEXES and any(x is not None and (x.is_cpu or x.dtype == torch.bool) for x in args[1])
-        if op in READS or by_host_or_mask or (crosses and not kwargs.get("non_blocking")):
+        if op in READS or by_host_or_mask or (crosses and not (kwargs.get("non_blocking") or any(args[2:]))):
             lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None))
             self.waits.append(next((line for line in lines if "backtrail" in line), None))
         assert self.tape is None or not (crosses or op in READS), f"{func} cannot be in a graph"
@@ -138,10 +142,11 @@ class Operations(TorchDispatchMode):
             return mapped(lambda x: given.get(id(x), x), found)
         return found if goal == CPU else mapped(OnGpu, found)
 
-    def record(self, function, inputs):
+    def capture(self, function, place):
         """Like a CUDA graph, it knows the tensors' memory and the numbers that were passed, and nothing else."""
         self.tape = tape = []
-        outputs, self.tape = function(), None
+        function()
+        self.tape = None
 
         def replay():
             for func, args, kwargs, kept in tape:
@@ -149,7 +154,7 @@ class Operations(TorchDispatchMode):
                     if old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
-        return capture.Graph(replay, inputs, outputs)
+        return replay
 
 
 class Functions(TorchFunctionMode):
@@ -196,6 +201,7 @@ def _all_gather_object(values, value, group=None):
 
 
 _real_upload, _real_download, _real_image_format = device.upload, device.download, device.image_format
+_real_is_library = reach._is_library
 
 
 @contextlib.contextmanager
@@ -204,15 +210,16 @@ def simulated_gpu(monkeypatch, kind="cuda"):
     operations = Operations(is_mps=kind == "mps")
     as_real = {GPU: torch.device(kind, 0), CPU: CPU}
     stand_ins = {
-        "upload": (_real_upload, lambda array, place: _real_upload(array, as_real[place])),
+        "upload": (_real_upload, lambda array, device: _real_upload(array, as_real[device])),
         "download": (_real_download, _download),
         "image_format": (_real_image_format, lambda place: _real_image_format(as_real[place])),
     }
     monkeypatch.setattr(OnGpu, "is_mps", operations.is_mps)
     monkeypatch.setattr(dist, "all_gather_object", _all_gather_object)
     monkeypatch.setattr(base, "choose_device", _choose_device)
-    monkeypatch.setattr(capture, "can_capture", lambda place: place == GPU and kind == "cuda")
-    monkeypatch.setattr(capture, "record", operations.record)
+    monkeypatch.setattr(backends, "can_capture", lambda place: place == GPU and kind == "cuda")
+    monkeypatch.setattr(backends, "capture", operations.capture)
+    monkeypatch.setattr(reach, "_is_library", lambda module: module == __name__ or _real_is_library(module))
     monkeypatch.setattr(
         sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices", lambda: ["meta", "cpu"]
     )

@@ -37,7 +37,7 @@ def test_no_update_waits_for_the_device_and_all_run_in_deterministic_mode(case, 
     update, before = agent.learner.update, statistic(agent, "n_updates")
 
     def watched(batch):
-        torch.cuda.set_sync_debug_mode("error" if case != "eva-graph" else "default")  # which may record a new graph
+        torch.cuda.set_sync_debug_mode("error")
         try:
             return update(batch)
         finally:
@@ -59,8 +59,8 @@ def test_graphs_change_no_bit(case):
     (agent, env), (plain, _) = (built(case, device="cuda", optimization=dict(cuda_graphs=x)) for x in (True, False))
     held = [weight.sum() for weight in agent.model.parameters()]  # as a user's own computation would
     assert torch.equal(moved(agent, env, 120), moved(plain, env, 120))
-    assert agent.learner.captured.graphs and agent.loop.actor.captured.graphs and held
-    assert not copy.deepcopy(agent.learner.captured).graphs
+    traced = agent.learner.executor.traced
+    assert traced.replays == traced.calls > 0 and agent.network.traced.replays and held, traced.fault
 
 
 @pytest.mark.parametrize("algorithm", ["adam", "rmsprop", "sgd"])

@@ -10,9 +10,10 @@ from gymnasium import spaces
 import backtrail as bt
 from backtrail.agents import building
 from backtrail.cli import main
-from backtrail.nn import capture, device, seeding
+from backtrail.nn import device, seeding
 from backtrail.nn.network import Network
 from backtrail.run import distributed, gpu_check
+from backtrail.tracing import backends
 from tests.run.every_agent import CAPTURED, CASES, built, moved
 from tests.run.simulated_gpu import GPU, simulated_gpu
 from tests.toys import SMALL, Sampled, statistic, train, weights
@@ -55,7 +56,8 @@ def test_it_learns_what_the_cpu_does_and_no_update_waits(case, monkeypatch):
         bt.evaluate(agent, env, 1, n_envs=1)
     assert waits == []
     assert (on_gpu - on_cpu).norm() < 0.05 * on_cpu.norm()
-    assert bool(hasattr(agent.learner, "captured") and agent.learner.captured.graphs) == (case in CAPTURED)
+    traced = agent.learner.executor.traced
+    assert (traced.replays == traced.calls > 0) == (case in CAPTURED), traced.fault
 
 
 def test_a_graph_follows_the_units_and_the_frozen_layers_and_gives_way_to_hooks(gpu):
@@ -78,7 +80,7 @@ def test_a_graph_leaves_the_batch_and_the_result_of_an_earlier_update_as_they_we
     train(agent, env, 16, n_envs=2)
     batches = [agent.replay.batch(agent.replay.starts()[k : k + 8]) for k in range(4)]
     results = [agent.learner.update(batch) for batch in batches]
-    assert agent.learner.captured.graphs and len({float(result.loss) for result in results}) == 4
+    assert agent.learner.executor.traced.replays and len({float(result.loss) for result in results}) == 4
     assert all(batch.action.tolist() == batch.steps.action.tolist() for batch in batches)
 
 
@@ -148,7 +150,7 @@ def test_the_command_passes_a_sound_gpu_and_reports_a_faulty_one(gpu, monkeypatc
     by_default, in_fp32 = capsys.readouterr().out.split("Checks in fp32")
     assert "The network gives" in by_default and "tiny: agrees" in in_fp32
 
-    monkeypatch.setattr(capture, "record", lambda function, inputs: gpu.record(function, [x.clone() for x in inputs]))
+    monkeypatch.setattr(backends, "capture", lambda function, place: lambda: None)
     with pytest.raises(SystemExit, match="1"):
         main(["gpu"])
     assert "ended with other weights" in capsys.readouterr().out

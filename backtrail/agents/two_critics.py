@@ -1,31 +1,82 @@
-"""From the settings and parts of SAC or TD3 to its loop."""
+"""What SAC and TD3 share: how their presets are chosen, how they are built, and what they are from outside."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import nn
 
 from backtrail.agents import building
-from backtrail.agents.arguments import as_explorer
+from backtrail.agents.arguments import Model, as_explorer
+from backtrail.agents.off_policy import OffPolicyAgent
 from backtrail.base.actions import UNBOUNDED_FROM, DiscreteActions
 from backtrail.base.errors import UsageError
 from backtrail.base.seeding import derive_seed
+from backtrail.envs.normalisers import reward_unit
 from backtrail.explorers import AdditiveGaussian, Explorer, Greedy
-from backtrail.learners.critics import CriticLearner
-from backtrail.learners.gradient_step import GradientStep
+from backtrail.learners.critics import CriticLearner, embed
+from backtrail.learners.gradient_step import GradientStep, OwnScheduler
+from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.loops.codec import Codec
 from backtrail.loops.notes import Notes
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.squashed_actor import SquashedActor
 from backtrail.nn.critics import Critics, perceptron
+from backtrail.nn.device import to_host, upload
 from backtrail.nn.heads import start_as_published
 from backtrail.nn.initialization import initialize
 from backtrail.nn.seeding import SeededWeights
+from backtrail.settings.resolution import (
+    ATARI_RULES,
+    Table,
+    Task,
+    is_prioritized,
+    name_of,
+    own_model_tables,
+)
 
 USUAL_WIDTH = 256
+EVERY_PRESET = {
+    "loss": "squared",
+    "update_interval": 1,
+    "target_update_interval": 1,
+    "optimization.epsilon": 1e-8,
+    "optimization.max_grad_norm": None,  # one norm over all the losses would let the critics' errors slow the policy
+}
+IMAGES = {"lr": 3e-4, "minibatch_size": 64, "update_interval": 4, "target_update_interval": 4, "n_step": 3}
+
+
+def tables_for(
+    values: Mapping[str, Any], agent: Table, preset: str, task: Task, given: Mapping[str, Any]
+) -> list[Table]:
+    """`values` are those of the agent's `preset`."""
+    if task.own_model == "network":
+        raise UsageError(
+            f"{agent.name.upper()} has a policy and two critics, so one module cannot be its whole network. Pass "
+            "model=bt.nn.Torso(module), and all three read its features."
+        )
+    tables = [*[ATARI_RULES] * task.is_atari, Table(preset, {**EVERY_PRESET, **values})]
+    if task.family in ("vector", "table"):
+        tables.append(Table("vector", {"replay_capacity": 1_000_000}))
+    elif preset != "paper":
+        tables.append(Table("quick images", IMAGES))
+    elif task.family == "screen":
+        tables.append(Table("paper screen", {"model": "nature"}))
+    if preset == "paper" and not task.is_atari and task.family == "screen":  # a million would not fit in memory
+        tables.append(Table("paper screen", {"replay_capacity": 100_000}))
+    if preset == "paper" and values.get("first_hidden_size") and "hidden_size" in given:
+        tables.append(Table("with hidden_size", {"first_hidden_size": None}))
+    if name_of(sampler := given.get("sampler")) not in ("none", "MissingPart"):
+        prioritized = is_prioritized(sampler)
+        if given.get("prioritized", prioritized) != prioritized:
+            raise UsageError(f"prioritized={not prioritized} and your sampler disagree. Leave prioritized out.")
+        tables.append(Table("with this sampler", {"prioritized": prioritized}))
+    return [*tables, agent, *own_model_tables(task, given)]
 
 
 def codec_for(plan: building.Blueprint, agent: str, takes_discrete: bool) -> Codec:
@@ -105,9 +156,39 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
     for name, module in dict(critics=critics, **modules).items():
         network.add_module(name, module.to(plan.device))
     network.squashes = codec.continuous
-    building.use_dense_path(network, codec.layout, settings)
     return network
 
 
 def _is_warming_up(replay_start_size: int, gradient_step: GradientStep, t: int) -> bool:
     return t < replay_start_size and not gradient_step.count
+
+
+class TwoCriticAgent(OffPolicyAgent):
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *,
+        preset: str = "quick",
+        model: Model | None = None,
+        explorer: object = None,
+        optimizer: OwnOptimizer = None,
+        lr_scheduler: OwnScheduler = None,
+        **settings: object,
+    ) -> None:
+        arguments = dict(model=model, explorer=explorer, optimizer=optimizer, lr_scheduler=lr_scheduler, **settings)
+        super().__init__(observation_space, action_space, preset, arguments)
+
+    @torch.no_grad()
+    def critic_values(self, batch_obs: object, actions: ArrayLike) -> np.ndarray:
+        """Both critics' values [2, B] of the environment's `actions` at `batch_obs`, in reward units."""
+        codec, actions = self.loop.codec, np.asarray(actions)
+        obs = codec.seen(batch_obs, None, self.t).obs
+        if actions.shape != (shape := (len(obs[0]), *self.action_space.shape)):
+            raise UsageError(f"actions have shape {actions.shape}, where {shape} is needed: one for each observation.")
+        embedding = embed(self.network, tuple(upload(x, self.device) for x in obs))
+        if codec.continuous:
+            q = to_host(self.network.critics(embedding, upload(codec.box.from_env(actions), self.device)))
+        else:
+            q = to_host(self.network.critics(embedding))[:, np.arange(len(actions)), codec.actions.to_index(actions)]
+        return q * self.network.units.reward_scale * reward_unit(self)

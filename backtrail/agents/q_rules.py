@@ -1,0 +1,137 @@
+"""Choosing a Q-agent's table of defaults, and the defaults that follow from another argument."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from backtrail.agents.q_papers import R2D2_TARGET_UPDATES, paper_tables
+from backtrail.base.errors import UsageError
+from backtrail.schedules import Schedule
+from backtrail.settings.q import TRAJECTORY_SETTINGS, QSettings
+from backtrail.settings.resolution import (
+    ATARI_RULES,
+    GIVEN,
+    Resolved,
+    Table,
+    Task,
+    hindsight_tables,
+    is_prioritized,
+    name_of,
+    own_model_tables,
+    resolve,
+)
+
+Presets = Mapping[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]]
+SHORTEST_WITH_GAPS = 4  # the least n_step that advantage learning is a default for, off Atari
+METHODS = {"GraphPlanner": "graph", "TrajectoryPlanner": "trajectories"}
+
+
+def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
+    """`agent` has the defaults of the named agent."""
+    asked = {**agent.values, **given}
+    recurrent = task.model_has_state or asked.get("recurrent") is True
+    tables = [ATARI_RULES] if task.is_atari else []
+    if preset == "paper":
+        tables += paper_tables(agent, task, asked, recurrent)
+    else:
+        kind = "atari" if task.is_atari else task.family
+        if (preset, kind) not in presets:
+            raise UsageError(f"preset={preset!r} is for screens, such as Atari's. Use 'quick' or 'paper'.")
+        tables += Table(f"{preset} {'recurrent ' * recurrent}{kind}", presets[preset, kind][recurrent]), agent
+        tables += hindsight_tables(task, given)
+    if task.own_model == "network" and (refused := [name for name in ("dueling", "noisy") if given.get(name)]):
+        raise UsageError(f"{refused[0]}=True cannot change your own whole network. Pass model=bt.nn.Torso(module).")
+    tables += own_model_tables(task, asked)
+    found = resolve(
+        QSettings,
+        tables,
+        given,
+        lambda found: _with_model(found, task),
+        _with_parts,
+        lambda found: _with_short_returns(found, task),
+        _with_planner,
+        lambda found: _with_recurrence(found, preset),
+    )
+    _require_agreement(found)
+    return found
+
+
+def _with_model(found: Resolved, task: Task) -> Iterator[Table]:
+    if task.own_model == "network":  # its outputs are to be the action values themselves
+        plain = {"dueling": False, "noisy": False, "value_rescaling": False, "advantage_learning": 0.0}
+        yield Table("with your own whole network", plain)
+    if task.own_model:  # which gets the environment's own dtype
+        yield Table("with your own model", {"augment": []} if found.choices.get("augment") else {})
+    if found.settings.hidden_size and found.choices.get("model") in ("nature", "impala"):
+        yield Table("with a published network", {"hidden_size": None})
+    if task.model_episode_steps:
+        whole = {"sequence_length": task.model_episode_steps, "burn_in": 0, "recurrence.period": None}
+        yield Table("with a model of whole episodes", whole)
+    if found.settings.noisy and (task.own_model != "network" or task.model_has_noise):
+        yield Table("with noisy layers", {"explorer": "Greedy()"})
+
+
+def _with_parts(found: Resolved) -> Iterator[Table]:
+    head, target, sampler = (found.choices.get(kind) for kind in ("head", "target", "sampler"))
+    if not _is_scalar(head):
+        own_loss = {"loss": "huber", "priorities.initial": "max", "advantage_learning": 0.0}
+        yield Table("with a distributional head", own_loss)
+    if not getattr(head, "takes_any_units", True):
+        yield Table("with a head in reward units", {"normalize_returns": False})
+    if name_of(target) not in ("none", "NStep"):
+        yield Table("with another target", {"advantage_learning": 0.0})
+    if name_of(target) == "QLambda" and isinstance(n_step := found.settings.n_step, Schedule):
+        yield Table("with QLambda", {"n_step": round(n_step.end)})  # each of its steps takes a pass of the network
+    if name_of(sampler) not in ("none", "MissingPart"):
+        yield Table("with this sampler", {"prioritized": is_prioritized(sampler)})
+
+
+def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
+    """Where rewards are sparse, shorter returns cannot overturn the gaps that advantage learning has widened early."""
+    n_step = found.settings.n_step
+    n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
+    if not task.is_atari and (callable(n_step) or n_step < SHORTEST_WITH_GAPS):
+        yield Table("with a shorter n_step", {"advantage_learning": 0.0})
+
+
+def _with_planner(found: Resolved) -> Iterator[Table]:
+    settings, planner = found.settings, name_of(found.choices.get("planner"))
+    method, given = settings.planning.method, [name for name, origin in found.origins.items() if origin == GIVEN]
+    its_own = [name for name in given if name.removeprefix("planning.") in TRAJECTORY_SETTINGS]
+    if "planning.method" not in given and (planner in METHODS or its_own):
+        method = METHODS.get(planner, "trajectories")
+        yield Table(f"with {planner if planner in METHODS else its_own[0]}", {"planning.method": method})
+    if planner != "none":
+        yield Table("with a planner", {"memory_weight": 0.4 if method == "trajectories" else 1.0})
+
+
+def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:
+    settings = found.settings
+    if settings.period > settings.sequence_length:
+        yield Table("with a short sequence_length", {"recurrence.period": None})
+    if preset == "paper" and settings.recurrent:
+        steps = max(round(R2D2_TARGET_UPDATES * settings.update_interval), 1)
+        yield Table(f"paper r2d2: {R2D2_TARGET_UPDATES:,} updates", {"target_update_interval": steps})
+
+
+def _require_agreement(found: Resolved) -> None:
+    """Between the settings and the parts."""
+    settings, head, sampler = found.settings, found.choices.get("head"), found.choices.get("sampler")
+    name, planner = name_of(head or "Scalar"), name_of(found.choices.get("planner"))
+    if name_of(sampler) not in ("none", "MissingPart") and settings.prioritized != is_prioritized(sampler):
+        given = settings.prioritized
+        raise UsageError(f"prioritized={given} and your sampler disagree. Pass prioritized={not given}.")
+    if METHODS.get(planner, settings.planning.method) != settings.planning.method:
+        raise UsageError(f"planning.method={settings.planning.method!r} and {planner} disagree. Leave one out.")
+    if _is_scalar(head) and settings.cvar < 1:
+        raise UsageError(f"cvar needs a distribution of returns, and {name} learns only their mean. Give another head.")
+    if not _is_scalar(head) and settings.loss != "huber":
+        raise UsageError(f"loss={settings.loss!r} is for the scalar head, and {name} has its own loss. Leave it out.")
+    if not _is_scalar(head) and settings.notes_acting_values:
+        raise UsageError(
+            f"priorities.initial='acting' gives TD errors, which are on another scale than {name}'s priorities. "
+            "Use 'max'."
+        )
+
+
+def _is_scalar(head: object) -> bool:
+    return getattr(head, "is_scalar", name_of(head) in ("none", "Scalar"))

@@ -1,0 +1,1 @@
+"""Recording a function of tensors once, and replaying it without its Python."""
