@@ -26,7 +26,7 @@ GAMES = (
     "MsPacman",
     "BattleZone",
 )  # the last scrolls
-TRAJECTORIES = dict(planning={"method": "trajectories"})
+TRAJECTORIES = dict(planner="TrajectoryPlanner")
 BF16 = has_native_bf16(CPU)
 
 
@@ -73,8 +73,7 @@ def fill_by_repeating(agent):
     ]
     arrays += [frames.back, *store.columns.values()]
     originals, screens = [array[:played].copy() for array in arrays], frames.pool.take(np.arange(played))
-    planner = agent.loop.notes.advisor and agent.loop.notes.advisor.planner
-    memory = getattr(planner, "memory", None)
+    memory = getattr(agent.loop.planner, "embeddings", None)
     for slots in np.array_split(np.arange(store.size), store.size // 5000):
         frames.pool.put(slots, screens[source[slots]])
         for array, original in zip(arrays, originals):
@@ -85,7 +84,3 @@ def fill_by_repeating(agent):
     store.episode_start += shift
     store.steps += shift
     agent.replay.index.refresh()
-    if "state_key" in store.columns:  # the graph is largest if no two steps have the same screens
-        slots = np.argsort(store.ids_of(np.arange(store.size)))[store.lanes :]
-        keys = np.random.default_rng(0).integers(2**63, size=len(slots))
-        planner._visit(slots, keys, *(np.zeros((len(slots), n), np.float32) for n in (0, planner.n_actions)))

@@ -13,7 +13,7 @@ import backtrail as bt
 COUNT, QUERIES = 10, 200
 
 if __name__ == "__main__":
-    memory = bt.load(sys.argv[1]).loop.notes.advisor.planner.memory
+    memory = bt.load(sys.argv[1]).loop.planner.embeddings
     slots = np.flatnonzero(memory.store.has_action)
     stored = memory.embeddings(slots)
     asked = np.random.default_rng(0).choice(len(slots), min(QUERIES, len(slots)), replace=False)

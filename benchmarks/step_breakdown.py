@@ -45,8 +45,8 @@ def break_down(name, agent):
             charge("learning", agent, "learn_ahead")
             charge("sampling and decoding", replay.index, "refresh", "sample", "update")
             charge("sampling and decoding", replay.store, "read", "read_trajectory")
-            if agent.loop.notes.advisor:
-                charge("planning", agent.loop.notes.advisor.planner, "values", "on_update")
+            if agent.loop.planner:
+                charge("planning", agent.loop.planner, "values", "on_update")
         if t in (WARM_UP, WARM_UP + STEPS):
             marks.append(time.perf_counter())
 

@@ -38,8 +38,8 @@ INTRO = """# Settings
 This page lists every hyperparameter and its default. Each is a keyword in Python, and a flag of `backtrail train`:
 `n_step=3` is `--n-step 3`, and `dueling=False` is `--no-dueling`.
 
-A name with a dot belongs to a group. Write `planning={"neighbours": 3}`, `planning=bt.Planning(neighbours=3)` or
-`--planning.neighbours 3`. The rest of the group keeps its defaults.
+A name with a dot belongs to a group. Write `planning={"links": 5}`, `planning=bt.Planning(links=5)` or
+`--planning.links 5`. The rest of the group keeps its defaults.
 
 The default is the **bold** value, unless a line below it fits your case. Commas join conditions that must all
 hold, and semicolons separate cases. So "paper, screens; light: 0.1" is for `preset="paper"` on large images, and for

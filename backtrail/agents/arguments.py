@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import spaces
 from torch import nn
 
-from backtrail import explorers, parts
+from backtrail import explorers
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.observations import ObservationLayout
 from backtrail.base.spaces import is_atari_screen
@@ -73,9 +73,9 @@ def read_parts(kind: str, given: object) -> list[Any]:
 def _read_part(kind: str, item: Any) -> Any:
     if kind == "planner" and item == "auto":
         return item
-    built_in = {cls.__name__: cls for cls in (*BUILT_IN[kind], *([parts.GraphPlanner] if kind == "planner" else []))}
+    built_in = {cls.__name__: cls for cls in BUILT_IN[kind]}
     if type(item) in built_in.values():  # a copy, so that agents can share one
-        item = f"{type(item).__name__}()" if kind == "planner" else describe(item, built_in)
+        item = describe(item, built_in)
     part = parse(item, built_in, kind) if isinstance(item, str) else item
     if isinstance(part, MissingPart):
         if kind == "head":
@@ -92,6 +92,15 @@ def _read_part(kind: str, item: Any) -> Any:
     if kind == "periodic" and not (isinstance(interval, int) and interval > 0):
         raise UsageError(f"A periodic part needs an `interval` of at least 1 step, but {part!r} has {interval}.")
     return part
+
+
+def planners_in_use(chosen: list[Any], settings: Any) -> list[Any]:
+    """With no `memory_weight` there is none. One that is in use cannot be done without, even to act."""
+    if settings.memory_weight and isinstance(chosen[0], MissingPart):
+        raise missing_parts_error(chosen)
+    if gone := [name for name in ("share", "targets") for planner in chosen if callable(getattr(planner, name, None))]:
+        raise UsageError(f"A planner's `{gone[0]}` is never called. Remove it, and see bt.parts.Arbiter.")
+    return chosen if settings.memory_weight else []
 
 
 def as_explorer(explorer: object, continuous: bool | None = False) -> Explorer:

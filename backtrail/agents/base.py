@@ -67,6 +67,7 @@ class Agent:
         self.update_hooks: list[Callable[[Agent, UpdateResult], object]] = []
         self.env_statistics: dict[str, dict[str, Any]] = {}  # of the normalising wrappers that it trained behind
         self.history = History()
+        self.last_scores: dict[str, float] = {}  # of its last greedy evaluation, with planning and without
         self.began_from: dict[str, Any] | None = None  # the arguments of `init_from`
         self._eval_actor: Actor | None = None
         self._evaluation: _Evaluation | None = None
@@ -296,8 +297,8 @@ class Agent:
 
     def save(self, dirname: str | os.PathLike) -> None:
         """Write the weights, the optimiser and the settings into `dirname`. Replay is left to a run's checkpoints."""
-        statistics = {"env_statistics": self.env_statistics} if self.env_statistics else {}
-        saving.save(self.loop, dirname, self.description() | statistics)
+        measured = {"env_statistics": self.env_statistics, "last_scores": self.last_scores}
+        saving.save(self.loop, dirname, self.description() | {name: x for name, x in measured.items() if x})
 
     def load(self, dirname: str | os.PathLike) -> None:
         """Go on from the `dirname` that `save`, or a PFRL agent's, wrote. The settings stay this agent's."""
@@ -305,6 +306,7 @@ class Agent:
             self.settle_for_grey(saving.observation_shape(saving.read(dirname, []).description))
         described = saving.load(self.loop, dirname, self.description(), self._lacks_optimizer())
         self.env_statistics = described.get("env_statistics", {})
+        self.last_scores = described.get("last_scores", {})
         self.history.entries = described.get("history", {})
         if not described:
             self.history.add_source(self.model.state_dict(), described)

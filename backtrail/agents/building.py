@@ -21,7 +21,6 @@ from backtrail.learners.executor import backend_for
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.part import Context
 from backtrail.loops.codec import Codec
-from backtrail.loops.notes import Notes
 from backtrail.loops.parts import Parts
 from backtrail.nn.cores import Core
 from backtrail.nn.custom import Reader, Torso, UserSequenceNetwork, UserTorso
@@ -198,26 +197,25 @@ def replay_basics(
     return make_windows, functools.partial(_horizon, plan.settings, plan.clock), parts.streams["sampler"], plan.device
 
 
-def episodic_replay(plan: Blueprint, network: Network, codec: Codec, parts: Parts, notes: Notes) -> EpisodicReplay:
+def episodic_replay(plan: Blueprint, network: Network, codec: Codec, parts: Parts) -> EpisodicReplay:
     """A single agent's replay."""
     settings = plan.settings
     return EpisodicReplay(
-        *replay_basics(plan, network, parts, functools.partial(_store, settings, plan.device, codec, notes)),
+        *replay_basics(plan, network, parts, functools.partial(_store, settings, plan.device, codec)),
         layout=codec.layout,
         actions=codec.actions or codec.box,
         capacity=settings.replay_capacity,
         life_loss_terminal=settings.life_loss_terminal,
         learned_reward=functools.partial(_learned_reward, settings, codec, parts),
-        annotate=notes.of_episode,
     )
 
 
-def _store(settings: Any, device: torch.device, codec: Codec, notes: Notes, lanes: int) -> Store:
+def _store(settings: Any, device: torch.device, codec: Codec, lanes: int) -> Store:
     store = Store(
         settings.replay_capacity,
         lanes,
         [(leaf.shape, leaf.dtype) for leaf in codec.layout.leaves],
-        {"illegal": ((0 if codec.continuous else codec.size,), bool), **notes.store_columns()},
+        {"illegal": ((0 if codec.continuous else codec.size,), bool)},
         action=((codec.size,), np.float32) if codec.continuous else ((), np.int32),
         frame_stack=settings.frame_stack,
         chroma=[leaf.chroma for leaf in codec.layout.leaves],

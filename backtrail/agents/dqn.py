@@ -9,15 +9,13 @@ from typing import Any, ClassVar
 import torch
 from gymnasium import spaces
 
-from backtrail import parts as built_in
 from backtrail.agents import building
-from backtrail.agents.arguments import Model, OnePart, SomeParts, as_explorer
+from backtrail.agents.arguments import Model, OnePart, SomeParts, as_explorer, planners_in_use
 from backtrail.agents.building import Blueprint
 from backtrail.agents.q_agent import QAgent
 from backtrail.agents.q_rules import resolve_q
 from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import UsageError
-from backtrail.base.text import MissingPart, missing_parts_error
 from backtrail.explorers import ConstantEpsilonGreedy, Greedy
 from backtrail.learners.gradient_step import OwnScheduler
 from backtrail.learners.head import ActionValues, Distribution, Head, Valuation
@@ -26,15 +24,14 @@ from backtrail.learners.q import QLearner, checked_backup, checked_losses
 from backtrail.learners.results import Loss
 from backtrail.learners.values import Tensors, Values
 from backtrail.loops.codec import Codec
-from backtrail.loops.notes import Notes
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.q_actor import QActor
+from backtrail.loops.valuing import ActingValues
 from backtrail.nn.network import Network
 from backtrail.nn.noise import Noise
 from backtrail.ops.td import illegal_excess, select
-from backtrail.parts import Context, ImplicitQuantile, NStep, Scalar
-from backtrail.planning.advisor import Advisor
+from backtrail.parts import ImplicitQuantile, NStep, Scalar
 from backtrail.replay.batch import Rows
 from backtrail.schedules import Exponential, Linear
 from backtrail.settings.common import PRESETS, SCREEN_PRESETS
@@ -210,22 +207,19 @@ def build_q(plan: Blueprint) -> OffPolicyLoop:
         kind = "is continuous. Use SAC, TD3 or PPO" if isinstance(space, spaces.Box) else "is not. Flatten it"
         raise UsageError(f"Q-learning needs a Discrete action space, and {space} {kind}.")
     codec, chosen = Codec(building.layout_for(plan), space), plan.parts()
-    chosen |= dict(
-        head=chosen["head"] or [Scalar()], target=chosen["target"] or [NStep()], planner=_own_planner(chosen, settings)
-    )
+    chosen |= dict(head=chosen["head"] or [Scalar()], target=chosen["target"] or [NStep()])
+    chosen["planner"] = planners_in_use(chosen["planner"], settings)
     parts, (head,), (target,) = Parts(chosen, settings.seed), chosen["head"], chosen["target"]
 
     network = _network(plan, codec, head)
     valuation = Valuation(head, settings, network.units)
     context = building.context_of(plan, network, parts, valuation)
     basics = building.learner_basics(plan, context, parts)
-    advisor = _advisor(parts, context)
 
     augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
     learner = DqnLearner(*basics, valuation, target, augmentation, parts.streams["learner"])
 
-    notes = Notes(network, valuation, settings.notes_acting_values, advisor)
-    replay = building.episodic_replay(plan, network, codec, parts, notes)
+    replay = building.episodic_replay(plan, network, codec, parts)
     explorers = dict(greedy=Greedy(), stochastic=ConstantEpsilonGreedy(STOCHASTIC_EPSILON))
     return OffPolicyLoop(
         settings=settings,
@@ -233,11 +227,11 @@ def build_q(plan: Blueprint) -> OffPolicyLoop:
         codec=codec,
         parts=parts,
         learner=learner,
-        make_actor=functools.partial(QActor, network, plan.device, valuation=valuation, advisor=advisor),
+        make_actor=functools.partial(QActor, network, plan.device, valuation=valuation, clock=plan.clock),
         explorers=explorers | {"training": as_explorer(plan.choices["explorer"])},
         replay=replay,
         sampler=building.sampler_of(parts, context),
-        notes=notes,
+        acting_values=ActingValues() if settings.notes_acting_values else None,
     )
 
 
@@ -257,25 +251,6 @@ def _network(plan: Blueprint, codec: Codec, head: Head) -> Network:
     )
     network.has_modes |= type(head).__module__.partition(".")[0] != "backtrail"
     return network
-
-
-def _own_planner(chosen: dict[str, list[Any]], settings: QSettings) -> list[Any]:
-    """A built-in planner is the same as the setting `planning.method`, and is saved as that."""
-    own = [x for x in chosen["planner"] if x != "auto" and not type(x).__module__.startswith("backtrail.planning")]
-    if settings.memory_weight and own and isinstance(own[0], MissingPart):
-        raise missing_parts_error(own)
-    return own if settings.memory_weight else []
-
-
-def _advisor(parts: Parts, context: Context) -> Advisor | None:
-    settings = context.settings
-    if own := parts.of("planner"):
-        return Advisor(own[0], settings, context.clock, is_own=True)
-    if not settings.memory_weight:
-        return None
-    planner = built_in.GraphPlanner() if settings.planning.method == "graph" else built_in.TrajectoryPlanner()
-    planner.setup(context)
-    return Advisor(planner, settings, context.clock, is_own=False)
 
 
 def _read(head: Head, n_actions: int, returned: object, noise: Noise) -> torch.Tensor:

@@ -11,10 +11,10 @@ from backtrail.agents.dqn import DQN
 
 
 class EVA(DQN):
-    """DQN that plans backwards through its replay, with the planner that `planning.method` names.
+    """DQN with a `planner`, which works backwards through its replay.
 
-    The quick preset plans on a graph of remembered states, with `memory_weight=1`. The paper preset, or
-    `planner="TrajectoryPlanner"`, gives EVA as published (Hansen et al. 2018), with `memory_weight=0.4`.
+    The quick preset has "GraphPlanner", with `memory_weight=1`. The paper preset has "TrajectoryPlanner", which is
+    EVA as published (Hansen et al. 2018), with `memory_weight=0.4`.
     """
 
     name = "eva"

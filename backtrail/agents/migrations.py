@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backtrail.base.state import in_memory
 from backtrail.loops.base import Loop
 from backtrail.nn.device import to_host
 from backtrail.nn.sizes import Readings, RewardSizes
 from backtrail.nn.units import Scaling, Standardiser, Units
+from backtrail.planning.graph_planner import GraphPlanner
+from backtrail.planning.trials import NETWORK, PLAN, Scores
 
 _TEAM_STATISTICS = {
     5: ("loss", "grad_norm", "td_error_abs", "q_taken_mean", "target_mean"),
@@ -75,8 +78,11 @@ def upgraded_state(state: dict[str, Any], clips_rewards: bool, loop: Loop) -> di
     state = _from_format_1(state, clips_rewards) if "_network" in state else state
     networks = [name for name in ("network", "target_network") if name in state]
     state = state | {name: _with_own_units(state[name], loop.network.units) for name in networks}
-    if "frozen" in state:
-        return state
+    state = state if "frozen" in state else _before_format_3(state)
+    return _with_planner_as_part(state, loop) if "notes" in state else state
+
+
+def _before_format_3(state: dict[str, Any]) -> dict[str, Any]:
     found = {"env_statistics": {}, "parts": {}, "frozen": [], **state, "clock": {**state["clock"], "run_start": 0}}
     if "rollout" in state:
         return found | {"updated_at": state["clock"]["steps"]}
@@ -84,9 +90,30 @@ def upgraded_state(state: dict[str, Any], clips_rewards: bool, loop: Loop) -> di
     return found | {
         "replay": {**state["replay"], "waiting": [], "waited": 0},
         "parts": state["parts"] | learner,
-        "notes": {name: state[name] for name in ("planner", "errors") if name in state},
+        "notes": {name: state[name] for name in ("planner",) if name in state},
         "units": {"measured": None, "due": 0},
     }
+
+
+def _with_planner_as_part(state: dict[str, Any], loop: Loop) -> dict[str, Any]:
+    """Up to format 3, the graph planner's state lay apart from the parts', and its trials were rows of one array."""
+    old, planner = state["notes"].get("planner") or {}, getattr(loop, "planner", None)
+    if "graph" not in old or not isinstance(planner, GraphPlanner):
+        return state
+    new = planner.state_dict()
+    steps = dict(steps=max(old["rows_added"], 1), next_tidied=old.get("next_measured", 0))
+    new["inner"] |= {name: old[name] for name in ("graph", "repeats", "offline_steps")} | steps
+    new["inner"]["has_reward_scale"] = bool(state["network"].get("units.rewards", [1, 0])[1])
+    if lanes := state["replay"]["lanes"]:
+        columns = state["replay"]["store"]["columns"]
+        columns["route_id"] = np.zeros(columns["state_key"].shape, np.int64)
+    new["record"] |= dict(way=np.zeros(lanes, np.int64), length=np.zeros(lanes, np.int64), score=np.zeros(lanes))
+    if record := in_memory(old.get("record")):
+        new["record"] |= {name: record[name] for name in ("way", "score", "length", "owed", "steps")}
+        new["record"]["verdict"] = bool(record["plan_leads"])
+        for name, way in (("network", NETWORK), ("plan", PLAN)):
+            new["record"][name] = dict(zip(Scores.state_fields, [*record["sums"][way], record["scored_at"][way]]))
+    return state | {"parts": state["parts"] | {"planner/0": {"name": "GraphPlanner", "state": new | {"slots": None}}}}
 
 
 def _from_format_1(state: dict[str, Any], clips_rewards: bool) -> dict[str, Any]:

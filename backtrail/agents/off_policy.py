@@ -17,6 +17,7 @@ from backtrail.parts import Hindsight
 
 class OffPolicyAgent(Agent):
     loop: OffPolicyLoop
+    earlier_replay: Any = None  # that of the run which it was loaded from, or a function that reads it
 
     def rebuild(self, changes: Mapping[str, Any]) -> None:
         super().rebuild(changes)
@@ -63,6 +64,14 @@ class OffPolicyAgent(Agent):
     def sync_target_network(self) -> None:
         """Move the target network by `soft_update_tau` now."""
         self.loop.sync_target()
+
+    def observations_at(self, ids: np.ndarray) -> Any:
+        if callable(self.earlier_replay) and not self.replay.lanes:
+            self.earlier_replay = self.earlier_replay()
+        replay = self.replay if self.replay.lanes else self.earlier_replay
+        if replay is None or not replay.store.holds(ids).all():
+            return None
+        return self.loop.codec.nested(replay.store.read(ids % replay.store.size))
 
     def _sync(self) -> None:
         """Looked up at each call, as PFRL's users replace that method on a live agent."""

@@ -56,8 +56,15 @@ class QAgent(OffPolicyAgent):
         unit = reward_unit(self)
         network_values, values = decision.network_values[env_index] * unit, decision.values[env_index] * unit
         planned = None if decision.planned_values is None else decision.planned_values[env_index] * unit
-        found = actor.trajectories(env_index, self.replay, self.loop.codec)  # type: ignore[attr-defined]
-        found = [one._replace(rewards=one.rewards * unit, values=one.values * unit) for one in found]
+        found = [
+            way._replace(
+                actions=self.loop.codec.to_env(way.actions),
+                rewards=way.rewards * unit,
+                values=way.values * unit,
+                observations=self.observations_at(way.ids),
+            )
+            for way in actor.trajectories(env_index)  # type: ignore[attr-defined]
+        ]
         action, best = (
             int(decision.action[env_index]),
             self.loop.codec.to_env(best_legal(decision.values, decision.mask)),
@@ -72,13 +79,12 @@ class QAgent(OffPolicyAgent):
 
         Afterwards `last_decision` is what it was before.
         """
-        advisor = self.loop.notes.advisor
-        with advisor.left_out_of_evaluation() if advisor else contextlib.nullcontext():
-            decider = self._decider
-            try:
-                yield
-            finally:
-                self._decider = decider
+        before = self.loop.plans_in_evaluation, self._decider
+        self.loop.plans_in_evaluation = False
+        try:
+            yield
+        finally:
+            self.loop.plans_in_evaluation, self._decider = before
 
     def _onlooker(self, lanes: int) -> Any:
         """A greedy actor that stands where the one in use does."""

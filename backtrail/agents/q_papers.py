@@ -21,9 +21,6 @@ NATURE = PUBLISHED | {
     "optimization.algorithm": "rmsprop",
     "optimization.epsilon": 0.01 / 32**2,
     "optimization.max_grad_norm": None,
-    "planning.method": "trajectories",
-    "planning.values": "fresh",
-    "planning.key_size": None,
 }
 # van Hasselt et al. 2016, the tuned version.
 TUNED_DOUBLE = NATURE | {"explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 1_000_000)", "target_update_interval": 30_000}

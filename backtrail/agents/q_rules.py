@@ -6,10 +6,10 @@ from typing import Any
 from backtrail.agents.q_papers import R2D2_TARGET_UPDATES, paper_tables
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Schedule
-from backtrail.settings.q import TRAJECTORY_SETTINGS, QSettings
+from backtrail.settings.planning import planner_defaults, require_planners_own, with_planner_named
+from backtrail.settings.q import QSettings
 from backtrail.settings.resolution import (
     ATARI_RULES,
-    GIVEN,
     Resolved,
     Table,
     Task,
@@ -22,7 +22,6 @@ from backtrail.settings.resolution import (
 
 Presets = Mapping[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]]
 SHORTEST_WITH_GAPS = 4  # the least n_step that advantage learning is a default for, off Atari
-METHODS = {"GraphPlanner": "graph", "TrajectoryPlanner": "trajectories"}
 
 
 def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
@@ -44,14 +43,15 @@ def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Ma
     found = resolve(
         QSettings,
         tables,
-        given,
+        with_planner_named(agent.values, given, preset),
         lambda found: _with_model(found, task),
         _with_parts,
         lambda found: _with_short_returns(found, task),
-        _with_planner,
+        lambda found: planner_defaults(found, preset),
         lambda found: _with_recurrence(found, preset),
     )
     _require_agreement(found)
+    require_planners_own(found)
     return found
 
 
@@ -93,17 +93,6 @@ def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
         yield Table("with a shorter n_step", {"advantage_learning": 0.0})
 
 
-def _with_planner(found: Resolved) -> Iterator[Table]:
-    settings, planner = found.settings, name_of(found.choices.get("planner"))
-    method, given = settings.planning.method, [name for name, origin in found.origins.items() if origin == GIVEN]
-    its_own = [name for name in given if name.removeprefix("planning.") in TRAJECTORY_SETTINGS]
-    if "planning.method" not in given and (planner in METHODS or its_own):
-        method = METHODS.get(planner, "trajectories")
-        yield Table(f"with {planner if planner in METHODS else its_own[0]}", {"planning.method": method})
-    if planner != "none":
-        yield Table("with a planner", {"memory_weight": 0.4 if method == "trajectories" else 1.0})
-
-
 def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:
     settings = found.settings
     if settings.period > settings.sequence_length:
@@ -116,12 +105,10 @@ def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:
 def _require_agreement(found: Resolved) -> None:
     """Between the settings and the parts."""
     settings, head, sampler = found.settings, found.choices.get("head"), found.choices.get("sampler")
-    name, planner = name_of(head or "Scalar"), name_of(found.choices.get("planner"))
+    name = name_of(head or "Scalar")
     if name_of(sampler) not in ("none", "MissingPart") and settings.prioritized != is_prioritized(sampler):
         given = settings.prioritized
         raise UsageError(f"prioritized={given} and your sampler disagree. Pass prioritized={not given}.")
-    if METHODS.get(planner, settings.planning.method) != settings.planning.method:
-        raise UsageError(f"planning.method={settings.planning.method!r} and {planner} disagree. Leave one out.")
     if _is_scalar(head) and settings.cvar < 1:
         raise UsageError(f"cvar needs a distribution of returns, and {name} learns only their mean. Give another head.")
     if not _is_scalar(head) and settings.loss != "huber":

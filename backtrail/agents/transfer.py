@@ -12,6 +12,7 @@ from backtrail.base.errors import NotFoundError, UsageError
 from backtrail.base.files import surviving_folder
 from backtrail.loops.base import Loop
 from backtrail.nn.network import Network
+from backtrail.settings.identity import upgraded
 
 
 class Source(NamedTuple):
@@ -91,6 +92,5 @@ def _take_the_rest(loop: Loop, ours: Mapping[str, Any], source: Source) -> None:
         loop.load_extras({"memory": source.files["memory"]})
 
 
-def _planner_of(description: Mapping[str, Any]) -> tuple[str, str]:
-    method = description["settings"].get("planning", {}).get("method", "trajectories")
-    return description.get("parts", {}).get("planner", "none"), method
+def _planner_of(description: Mapping[str, Any]) -> str:
+    return upgraded(description)["parts"].get("planner", "none")

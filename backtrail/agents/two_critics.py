@@ -22,7 +22,6 @@ from backtrail.learners.critics import CriticLearner, embed
 from backtrail.learners.gradient_step import GradientStep, OwnScheduler
 from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.loops.codec import Codec
-from backtrail.loops.notes import Notes
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.squashed_actor import SquashedActor
@@ -122,7 +121,7 @@ def build_loop(
         learner=learner(*basics, settings, augmentation, parts.streams["learner"]),
         make_actor=functools.partial(SquashedActor, network, plan.device, codec=codec, is_warming_up=is_warming_up),
         explorers=dict(training=training, stochastic=stochastic, greedy=Greedy()),
-        replay=building.episodic_replay(plan, network, codec, parts, Notes()),
+        replay=building.episodic_replay(plan, network, codec, parts),
         sampler=building.sampler_of(parts, context),
     )
 

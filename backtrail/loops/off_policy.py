@@ -17,30 +17,33 @@ from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.base import Loop, due
 from backtrail.loops.calibration import ReplayUnits, measure_background
-from backtrail.loops.notes import Notes
-from backtrail.parts import Step
+from backtrail.loops.valuing import ActingValues, value_episode, value_newest_rows
+from backtrail.parts import Planner, Step
 from backtrail.replay.replay import Outcome, Replay, Seen
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class OffPolicyLoop(Loop):
-    """`sampler(replay, count)` gives the ids and weights of a minibatch.
-
-    `notes` hears of each step, and writes into replay what the network made of it.
-    """
+    """`sampler(replay, count)` gives the ids and weights of a minibatch."""
 
     replay: Replay
     sampler: Any
-    notes: Notes = dataclasses.field(default_factory=Notes)
+    acting_values: ActingValues | None = None
 
-    state_fields: ClassVar[dict[str, str]] = Loop.state_fields | {
-        name: name for name in ("target_network", "replay", "units", "notes", "learning", "target_updates")
+    # Replay comes before the parts, because a part may start afresh when it hears of a new store.
+    state_fields: ClassVar[dict[str, str]] = {
+        name: name for name in ("replay", *Loop.state_fields, "target_network", "units", "learning", "target_updates")
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.target_network, self.units = self.learner.target_network, ReplayUnits(self.network)
-        self.replay.listeners += [part for part in (self.sampler, self.units, self.notes) if hasattr(part, "attach")]
+        self.planner: Planner | None = next(iter(self.parts.of("planner")), None)
+        self.plans_in_evaluation = True
+        self._row_listeners = [part for part in (self.acting_values, self.planner) if part is not None]
+        self.replay.listeners += [x for x in (self.sampler, self.units, *self._row_listeners) if hasattr(x, "attach")]
+        self.replay.on_written = self._value_episode
+        self.on_update += [x.on_update for x in self.parts.of("planner") if hasattr(x, "on_update")]
         self.sync: Callable[[], object] = self.sync_target
         self.learning, self.target_updates = False, 0  # `learning` says that replay has held enough steps
         self._results: list[UpdateResult] = []  # that have not been fetched from the device
@@ -54,7 +57,11 @@ class OffPolicyLoop(Loop):
             replay.windows.record_state(actor.state.cpu().numpy())
         decision = actor.act(seen.obs, seen.mask, self.clock.steps)
         replay.mid_step = True
-        self.notes.of_decision(replay, decision, self.statistics)
+        if self.acting_values:
+            self.acting_values.write(replay.store.newest_slots, decision.network_values, decision.action)
+        if self.planner:
+            changed = 0 if decision.planned_values is None else np.count_nonzero(decision.changed)
+            self.statistics.add({"planning_changed_action": int(changed) / actor.lanes})
         return decision
 
     def record(self, actor: Actor, outcome: Outcome, steps: int) -> None:
@@ -75,9 +82,7 @@ class OffPolicyLoop(Loop):
         if self.units.is_due(self.clock.t + steps, outcome.reward, self.group):
             self._measure_units(self.clock.t + steps)
         actor.advance(outcome.reward)
-        if np.count_nonzero(outcome.ended):
-            self.notes.of_last_rows(replay, actor, outcome.ended & ~outcome.terminated, replay.store.newest_slots)
-        self.notes.of_step(replay, slots, outcome)
+        self._value_newest_rows(actor, outcome.ended)
         replay.add_waiting(self.parts.relabelled(replay, outcome))
         self._apply_results()
 
@@ -105,30 +110,19 @@ class OffPolicyLoop(Loop):
     def end_episodes(self) -> None:
         if self.actor is not None:
             self.actor.action, self._has_learned, self.replay.mid_step = None, False, False
-            self.note_open_rows()
-            self.replay.store.awaiting_action[:] = False
-            self.actor.reset(np.ones(self.actor.lanes, bool))
-            self.notes.of_cut()
+            self._cut_episodes(self.actor, np.ones(self.actor.lanes, bool))
             self.replay.add_waiting()
 
     def end_changed_episodes(self, actor: Actor, seen: Seen) -> None:
         self._apply_results()
-        store = self.replay.store
-        changed = store.changed(seen.obs)
-        self.notes.of_last_rows(self.replay, actor, changed, store.newest_slots)
-        store.awaiting_action &= ~changed
-        actor.reset(changed)
-
-    def note_open_rows(self) -> None:
-        """Value the rows that await an action now. Acting on them writes the same, so training is not changed."""
-        if self.actor is not None and self.actor.action is None:
-            store = self.replay.store
-            self.notes.of_last_rows(self.replay, self.actor, store.awaiting_action, store.newest_slots)
+        self._cut_episodes(actor, self.replay.store.changed(seen.obs))
 
     def new_actor(self, lanes: int, rng: np.random.Generator, explorer: Any, policy: str) -> Actor:
-        if policy != "training" and self.notes.needs_open_rows:
-            self.note_open_rows()
-        return super().new_actor(lanes, rng, explorer, policy)
+        actor = super().new_actor(lanes, rng, explorer, policy)
+        if self.planner and (policy == "training" or self.plans_in_evaluation):
+            self._value_open_rows()
+            actor.plan_with(self.planner)  # type: ignore[attr-defined]
+        return actor
 
     def allocate(self, lanes: int) -> None:
         self.replay.prepare(lanes)
@@ -139,6 +133,10 @@ class OffPolicyLoop(Loop):
         if isinstance(explorer, EpsilonGreedy):
             lanes = self.actor.lanes if self.actor else 1
             epsilon = [("epsilon", float(np.mean(explorer.epsilons(self.clock.steps, lanes))))]
+        planning = []
+        if self.planner:
+            planning = self.planner.statistics(getattr(self.actor, "plans", None))
+            planning = [*planning, *self.statistics.means(["planning_changed_action"])]
         return [
             *self.statistics.means(names[:first]),
             ("cumulative_steps", self.clock.steps),
@@ -146,7 +144,7 @@ class OffPolicyLoop(Loop):
             ("rlen", len(self.replay)),
             ("n_target_updates", self.target_updates),
             *epsilon,
-            *self.notes.logged(self.actor, self.statistics),
+            *planning,
             *self.statistics.means(names[first:]),
         ]
 
@@ -155,15 +153,16 @@ class OffPolicyLoop(Loop):
 
     def saved_extras(self) -> dict[str, Any]:
         self._apply_results()
-        if self.notes.needs_open_rows:
-            self.note_open_rows()
-        return super().saved_extras() | self.notes.saved_extras()
+        self._value_open_rows()
+        memory = self.planner and self.planner.memory
+        return super().saved_extras() | ({"memory": memory} if memory else {})
 
     def load_extras(self, files: Mapping[str, Any]) -> None:
         if "target_model" not in files:
             self.learner.sync_target()
         super().load_extras(files)
-        self.notes.load_extras(files)
+        if self.planner:
+            self.planner.memory = files.get("memory")
 
     def state_dict(self) -> dict[str, Any]:
         self._apply_results()
@@ -218,7 +217,6 @@ class OffPolicyLoop(Loop):
             result.fetch()
             if hasattr(self.sampler, "update") and math.isfinite(result.loss + result.grad_norm):
                 self.sampler.update(result.batch, result.priority)
-            self.notes.of_update(result)
             self._report(result, _envs_at_fault)
 
     def _has_enough_steps(self) -> bool:
@@ -232,12 +230,30 @@ class OffPolicyLoop(Loop):
         measure_background(networks, np.flatnonzero(store.has_action), store.read, self.group, is_new)
 
     def _measure_units(self, t: int) -> None:
-        if self.settings.lr == 0:  # learning is off, so nothing may change the network
-            return
-        had_rewards = self.network.units.reward_count
-        self.units.measure(self.replay, t, self.group)
-        if self.network.units.reward_count and not had_rewards:
-            self.notes.of_first_scale(self.network.units.reward_scale)
+        if self.settings.lr != 0:  # else learning is off, and nothing may change the network
+            self.units.measure(self.replay, t, self.group)
+
+    def _cut_episodes(self, actor: Actor, which: np.ndarray) -> None:
+        store = self.replay.store
+        under_way = which & store.awaiting_action
+        store.awaiting_action &= ~which
+        self._value_newest_rows(actor, under_way)
+        actor.reset(which)
+
+    def _value_open_rows(self) -> None:
+        """A plan may end on a row that awaits an action. Acting there writes the same, so training is not changed."""
+        if self.planner and self.actor is not None and self.actor.action is None:
+            self._value_newest_rows(self.actor, self.replay.store.awaiting_action)
+
+    def _value_newest_rows(self, actor: Actor, which: np.ndarray) -> None:
+        if self._row_listeners and np.count_nonzero(which):
+            rows = value_newest_rows(self.replay, actor, self.learner.valuation, np.flatnonzero(which))
+            for listener in self._row_listeners:
+                listener.on_rows(rows)
+
+    def _value_episode(self, ids: np.ndarray) -> None:
+        if self._row_listeners or self.network.state_size:
+            value_episode(self.replay, self.learner, ids, self._row_listeners)
 
 
 def _envs_at_fault(result: UpdateResult) -> np.ndarray:

@@ -13,7 +13,7 @@ from torch import nn
 from backtrail.base.errors import NonFiniteError, UsageError
 from backtrail.base.seeding import derive_seed, stream
 from backtrail.base.state import StateOf
-from backtrail.base.text import OWN, MissingPart, describe
+from backtrail.base.text import OWN, MissingPart, describe, is_own
 from backtrail.learners.base import LearnerParts
 from backtrail.learners.part import Context
 from backtrail.nn.seeding import SeededWeights
@@ -80,6 +80,8 @@ class Parts:
             if entry.kind == "auxiliary":
                 name = "_".join(["loss", *re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", entry.name)]).lower()
                 auxiliary[f"{name}_{len(auxiliary)}" if name in auxiliary else name] = part
+            if entry.kind == "planner" and part.loss is not None:
+                auxiliary["loss_planner"] = part.loss
         self.state_dict()  # a state that no checkpoint could keep should show now
         return LearnerParts(auxiliary, self.modules(), context.copies)
 
@@ -135,12 +137,12 @@ class Parts:
         return {kind: some if kind in LISTS_OF_PARTS else next(iter(some), "none") for kind, some in found.items()}
 
     def weights(self) -> dict[str, Any]:
-        """What a saved agent keeps of the parts: their layers, and all of a planner, which acting needs."""
+        """What a saved agent keeps of the parts: their layers, and all of your own planner, which acting needs."""
         found = {slot: entry.saved for slot, entry in self._entries.items() if entry.saved is not None}
         for slot, entry in self._entries.items():
             if entry.layers is not None:
                 found[slot] = {"name": entry.name, _key_of_layers(entry): entry.layers.state_dict()}
-            if entry.kind == "planner" and entry.saved is None:
+            if entry.kind == "planner" and entry.saved is None and is_own(entry.description):
                 found[slot] = {**found.get(slot, {}), "name": entry.name, "tensors": _packed(entry.state.state_dict())}
         return found
 

@@ -8,12 +8,10 @@ from backtrail.base.observations import Arrays
 from backtrail.explorers.base import Decision
 from backtrail.learners.head import ActionValues, Valuation
 from backtrail.loops.actor import Actor
-from backtrail.loops.codec import Codec
 from backtrail.nn.device import to_host
 from backtrail.nn.network import AnyArray
-from backtrail.planning.advisor import Advisor
-from backtrail.planning.planner import Situation, Trajectory
-from backtrail.replay.replay import Replay
+from backtrail.planning.planner import Planner, Situation, Trajectory, checked
+from backtrail.schedules import Clock
 
 
 class QActor(Actor):
@@ -21,33 +19,37 @@ class QActor(Actor):
 
     state_fields: ClassVar[dict[str, str]] = Actor.state_fields | {"plans": "plans"}
 
-    def __init__(self, *arguments: Any, valuation: Valuation, advisor: Advisor | None) -> None:
+    def __init__(self, *arguments: Any, valuation: Valuation, clock: Clock) -> None:
         super().__init__(*arguments)
-        self.valuation = valuation
-        self.advisor = advisor if advisor and (self.policy == "training" or advisor.in_evaluation) else None
-        self.plans = self.advisor.planner.new_plans(self.lanes) if self.advisor else None
+        self.valuation, self.clock = valuation, clock
+        self.planner: Planner | None = None
+        self.plans: Any = None
+
+    def plan_with(self, planner: Planner) -> None:
+        self.planner, self.plans = planner, planner.new_plans(self.lanes)
 
     def planned(self, obs: Arrays, q: np.ndarray, embedding: AnyArray, mask: Any) -> tuple[np.ndarray, Any]:
-        """The values to act on, and the planner's own if it has any."""
-        if self.advisor is None:
+        """The values to act on, `(1 − memory_weight)·Q + memory_weight·planned`, and the planned ones or None."""
+        if self.planner is None:
             return q, None
-        last, training = (self.last_action, self.last_reward), self.policy == "training"
-        return self.advisor.mixed(Situation(obs, q, embedding, *last, mask, training, self.plans))
+        training = self.policy == "training"
+        situation = Situation(obs, q, embedding, self.last_action, self.last_reward, mask, training, self.plans)
+        planned = checked(self.planner, self.planner.values(situation), q.shape)
+        if planned is None:
+            return q, None
+        weight = self.clock.value(self.valuation.settings.memory_weight)
+        if weight in (0, 1):
+            return planned if weight else q, planned
+        return np.where(planned == q, q, (1 - weight) * q + weight * planned), planned
 
     def follow(self, other: "QActor") -> None:
         super().follow(other)
-        if self.advisor and other.advisor:
-            self.advisor.planner.go_on(self.plans, other.plans, other.action is not None)
+        if hasattr(self.plans, "follow") and other.plans is not None:
+            self.plans.follow(other.plans, has_acted=other.action is not None)
 
-    def trajectories(self, lane: int, replay: Replay, codec: Codec) -> list[Trajectory]:
-        """The remembered steps behind one environment's last decision, with their observations if replay has them."""
-        planner, found = self.advisor and self.advisor.planner, []
-        for way in planner.trajectories(self.plans, lane) if planner else ():
-            store = replay.store if replay.lanes and planner and planner.has_frames() else None
-            if store is not None and (way.ids >= store.oldest_id(store.history)[way.ids % store.lanes]).all():
-                way = way._replace(observations=codec.nested(store.read(way.ids % store.size)))
-            found.append(way._replace(actions=codec.to_env(way.actions)))
-        return found
+    def trajectories(self, lane: int) -> list[Trajectory]:
+        """The remembered steps behind one environment's last decision."""
+        return self.planner.trajectories(self.plans, lane) if self.planner else []
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
         q = self.valuation.host_q(output, mask)
@@ -56,6 +58,4 @@ class QActor(Actor):
         return Decision(None, q, values, mask, planned, output)
 
     def _led(self, decision: Decision) -> Decision:
-        return (
-            self.advisor.planner.lead(decision, self.plans) if self.advisor and self.policy == "training" else decision
-        )
+        return self.planner.lead(decision, self.plans) if self.planner and self.policy == "training" else decision

@@ -5,7 +5,7 @@ What needs a gradient takes tensors. Bookkeeping on small host arrays takes NumP
 
 from backtrail.ops.distributional import categorical_projection, cvar, quantile_huber_loss
 from backtrail.ops.mixed_actions import gumbel_softmax
-from backtrail.ops.planning import trajectory_backup
+from backtrail.ops.planning import margin_loss, trajectory_backup
 from backtrail.ops.policy import categorical, gaussian, leave_one_out_mean
 from backtrail.ops.priorities import importance_weights, mixed_priority
 from backtrail.ops.returns import gae, lambda_weights, n_step_returns, reward_to_go
@@ -35,6 +35,7 @@ __all__ = [
     "importance_weights",
     "lambda_weights",
     "leave_one_out_mean",
+    "margin_loss",
     "mixed_priority",
     "n_step_returns",
     "quantile_huber_loss",

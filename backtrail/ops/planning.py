@@ -1,6 +1,10 @@
-"""EVA's trajectory-centric planning (Hansen et al. 2018)."""
+"""EVA's trajectory-centric planning (Hansen et al. 2018), and the loss that imitates a plan."""
 
 import numpy as np
+import torch
+from torch import Tensor
+
+FAR = 1e30  # below any value, and finite, so that the difference of two is 0
 
 
 def trajectory_backup(
@@ -30,3 +34,13 @@ def trajectory_backup(
         backed_up[t] = reward[t] + discount[t] * value
         value = np.maximum(backed_up[t], best_other[t])
     return np.where(replaced, backed_up[..., None], q[:-1])
+
+
+def margin_loss(q: Tensor, wanted: Tensor, margin: float, legal: Tensor | None = None) -> Tensor:
+    """`max(0, margin + the best other action's q − the best wanted one's)`, from `q` and `wanted` [..., A].
+
+    It is 0 where no action is wanted, or every legal one (Hester et al. 2018).
+    """
+    is_rival = ~wanted if legal is None else legal & ~wanted
+    best_wanted, best_rival = (torch.where(marks, q, -FAR).amax(-1) for marks in (wanted, is_rival))
+    return (margin + best_rival - best_wanted).relu() * wanted.float().amax(-1)

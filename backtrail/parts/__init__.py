@@ -1,8 +1,5 @@
 """The parts of an agent: the built-in ones, and what your own are written against."""
 
-import importlib
-from typing import Any
-
 from backtrail.explorers.base import Decision
 from backtrail.learners.base import Learner
 from backtrail.learners.episodes import PolicyBatch, PolicyValues
@@ -18,12 +15,16 @@ from backtrail.parts.periodic import ShrinkAndPerturb
 from backtrail.parts.rewards import ClipReward, Step
 from backtrail.parts.samplers import Prioritized, Uniform
 from backtrail.parts.targets import Munchausen, NStep, QLambda
-from backtrail.planning.planner import Planner, Situation
+from backtrail.planning.arbiter import Arbiter
+from backtrail.planning.graph_planner import GraphPlanner
+from backtrail.planning.imitation import Imitation
+from backtrail.planning.planner import Planner, Situation, ValuedRows
 from backtrail.planning.trajectory_planner import TrajectoryPlanner
 from backtrail.replay.batch import Batch
 
 __all__ = [
     "ActionValues",
+    "Arbiter",
     "Backup",
     "Batch",
     "Categorical",
@@ -34,6 +35,7 @@ __all__ = [
     "GraphPlanner",
     "Head",
     "Hindsight",
+    "Imitation",
     "ImplicitQuantile",
     "Intensity",
     "Learner",
@@ -57,6 +59,7 @@ __all__ = [
     "TrajectoryPlanner",
     "Uniform",
     "UpdateResult",
+    "ValuedRows",
     "Values",
 ]
 BUILT_IN: dict[str, tuple[type, ...]] = {
@@ -69,11 +72,5 @@ BUILT_IN: dict[str, tuple[type, ...]] = {
     "reward": (ClipReward,),
     "columns": (),
     "relabel": (Hindsight,),
-    "planner": (TrajectoryPlanner,),
+    "planner": (GraphPlanner, TrajectoryPlanner),
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name != "GraphPlanner":  # it brings numba, which takes a while to import
-        raise AttributeError(f"bt.parts has no {name!r}.")
-    return importlib.import_module("backtrail.planning.graph_planner").GraphPlanner

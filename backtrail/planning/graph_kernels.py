@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from backtrail.kernels.jit import jit
-from backtrail.planning.neighbours import Near, insert, link, offer, place
+from backtrail.planning.neighbour_kernels import Near, insert, link, offer, place
 
 NONE = -1  # no node, as after a terminal step, or no further edge
 # The entries of `Arrays.used`. The last two count second tries of an action, and those that had another outcome.
-NODES, EDGES, CURSOR, RELINKED, SECOND_TRIES, SURPRISES = range(6)
+NODES, EDGES, CURSOR, SECOND_TRIES, SURPRISES = 0, 1, 2, 4, 5
 ONE: Any = np.int64(1)  # a budget. For the literal 1, numba would compile `back_up` a second time.
 WIDE = 256  # a node with more edges than this is backed up only in its turn, so that no step waits for it
 TINY = 1e-30  # smaller values count as 0, because arithmetic on denormal floats is slow
+TIE = 1e-4  # values that differ by less than this share are equal, but for rounding
 NOVELTY_DISCOUNT = 0.98  # for each step of the way to something untried
 TRIED = 0.01  # an action counts as tried once the chance that it still hides something is below this
 SPARSE = 3.0  # in radii. Novelty is the fourth power of the distance to the last link, and is 1 from here on.
@@ -46,20 +47,6 @@ class Arrays(NamedTuple):
     edge_older: np.ndarray  # the next edge of the same node
 
 
-class Rows(NamedTuple):
-    """Replay's columns."""
-
-    key: np.ndarray
-    linked: np.ndarray  # whether the row's step is in the graph
-    illegal: np.ndarray
-    age: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    terminal: np.ndarray
-    terminated: np.ndarray
-    newest: np.ndarray
-
-
 @jit
 def mixed(first: int, second: int) -> int:
     """One key from two numbers, by SplitMix64's finaliser."""
@@ -70,9 +57,10 @@ def mixed(first: int, second: int) -> int:
 
 
 @jit
-def chained(before: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """The keys of histories, from those of the histories `before` and those of their newest steps."""
-    return np.array([mixed(before[i], keys[i]) for i in range(len(keys))], np.int64)
+def chain(column: np.ndarray, slots: np.ndarray, before: np.ndarray, keys: np.ndarray) -> None:
+    """Write the keys of histories at `slots`: those at the slots `before`, or NONE, and one more step's `keys`."""
+    for i, slot in enumerate(slots):
+        column[slot] = mixed(0 if before[i] == NONE else column[before[i]], keys[i])
 
 
 @jit
@@ -85,9 +73,18 @@ def place_of(table: np.ndarray, keys: np.ndarray, key: int) -> int:
 
 
 @jit
-def fill_table(table: np.ndarray, keys: np.ndarray) -> None:
-    for index in range(len(keys)):
-        table[place_of(table, keys, keys[index])] = index + 1
+def index(g: Arrays) -> None:
+    """Fill the empty tables, and each node's list of edges and counts, from the nodes' keys and the edges."""
+    for node in range(g.used[NODES]):
+        g.node_table[place_of(g.node_table, g.node_key, g.node_key[node])] = node + 1
+        g.node_edge[node], g.node_degree[node] = NONE, 0
+        g.node_tries[node].fill(0)
+    for edge in range(g.used[EDGES]):
+        source = g.edge_source[edge]
+        g.edge_table[place_of(g.edge_table, g.edge_key, g.edge_key[edge])] = edge + 1
+        g.edge_older[edge], g.node_edge[source] = g.node_edge[source], edge
+        g.node_degree[source] += 1
+        g.node_tries[source, g.edge_action[edge]] += g.edge_count[edge]
 
 
 @jit
@@ -103,16 +100,6 @@ def find(table: np.ndarray, known: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 @jit
-def add_node(g: Arrays, key: int) -> int:
-    at = place_of(g.node_table, g.node_key, key)
-    if not g.node_table[at]:
-        node = g.used[NODES]
-        g.node_key[node], g.node_edge[node], g.node_table[at] = key, NONE, node + 1
-        g.used[NODES] += 1
-    return g.node_table[at] - 1
-
-
-@jit
 def with_mask(g: Arrays, key: int, illegal: np.ndarray) -> int:
     """The key of a state under this mask. It is the state's own if the mask is the one that it was first seen with."""
     node, masked, differs = g.node_table[place_of(g.node_table, g.node_key, key)] - 1, key, False
@@ -125,25 +112,27 @@ def with_mask(g: Arrays, key: int, illegal: np.ndarray) -> int:
 
 
 @jit
-def add_edge(g: Arrays, source: int, action: int, target: int, count: int, reward: float, step_id: int) -> None:
+def add_edge(g: Arrays, source: int, action: int, target: int, reward: float, step_id: int) -> None:
     key = mixed(mixed(g.node_key[source], action), 0 if target == NONE else g.node_key[target])
     key = mixed(key, np.int64(reward > 0)) if reward else key  # type: ignore[arg-type]
     at = place_of(g.edge_table, g.edge_key, key)
+    edge = g.edge_table[at] - 1
+    if edge != NONE and g.edge_id[edge] == step_id:  # this very step is in the graph already
+        return
     if g.node_tries[source, action] == 1:
         g.used[SECOND_TRIES] += 1
-        g.used[SURPRISES] += not g.edge_table[at]
-    if not g.edge_table[at]:
+        g.used[SURPRISES] += edge == NONE
+    if edge == NONE:
         edge = g.used[EDGES]
         g.edge_key[edge], g.edge_source[edge], g.edge_action[edge], g.edge_target[edge] = key, source, action, target
         g.edge_older[edge], g.node_edge[source], g.edge_table[at] = g.node_edge[source], edge, edge + 1
         g.node_degree[source] += 1
         g.used[EDGES] += 1
-    edge = g.edge_table[at] - 1
-    g.edge_count[edge] += count
+    g.edge_count[edge] += 1
     g.edge_reward[edge] += reward
-    g.edge_id[edge] = max(g.edge_id[edge], step_id)
-    g.node_tries[source, action] += count
-    if count == 1 and g.node_degree[source] <= WIDE:
+    g.edge_id[edge] = step_id
+    g.node_tries[source, action] += 1
+    if g.node_degree[source] <= WIDE:
         extend_run(g, edge)
 
 
@@ -218,84 +207,65 @@ def doubted(value: float, doubt: float) -> float:
 
 
 @jit
-def note_values(kept: np.ndarray, nodes: np.ndarray, q: np.ndarray, illegal: np.ndarray, doubt: float) -> None:
-    """Keep the network's values of these nodes. A mask that allows nothing, as at an episode's end, changes none."""
-    for i, node in enumerate(nodes):
-        if node != NONE:
-            allowed = 0
-            for a in range(q.shape[1]):
-                allowed += not illegal[i, a]
-            for a in range(q.shape[1]):
-                is_illegal = illegal[i, a] if allowed else kept[node, a] == -np.inf
-                kept[node, a] = -np.inf if is_illegal else doubted(q[i, a], doubt)
-
-
-@jit
-def visit(
+def add_states(
     g: Arrays,
     near: Near,
-    rows: Rows,
-    slots: np.ndarray,
     keys: np.ndarray,
     points: np.ndarray,
     q: np.ndarray,
-    by_history: bool,
+    illegal: np.ndarray,
     gamma: float,
     doubt: float,
-    budget: int,
-) -> float:
-    """Put these rows of replay, and the steps that led to them, into the graph, and then back up `budget` edges.
-
-    Returns how many of the rows were known states. One that is only near known ones counts in part.
-    """
-    size, lanes, known, joins = len(rows.key), len(rows.newest), 0.0, near.gain.any()
-    for i, slot in enumerate(slots):
-        before, node, is_new = (slot - lanes) % size, NONE, False
-        follows = rows.age[slot] > 0
-        if not (follows and rows.terminated[before]):
-            key = mixed(rows.key[before] if follows else 0, keys[i]) if by_history else keys[i]
-            key, nodes = with_mask(g, key, rows.illegal[slot]), g.used[NODES]
-            node = add_node(g, key)
-            is_new, rows.key[slot], rows.linked[slot] = node == nodes, key, False
-            note_values(g.node_q, np.full(1, node), q[i : i + 1], rows.illegal[slot : slot + 1], doubt)
-            known += not is_new
-            if is_new:
-                place(near, node, points[i])
-            if joins:
-                link(near, node)
-                for a in range(q.shape[1]):
-                    known += is_new * near.node_weight[node, a, 0] / q.shape[1]
-            if g.node_degree[node] <= WIDE:
-                back_up(g, near, node, ONE, gamma)
-        if follows and not rows.linked[before]:
-            source, action, newest = add_node(g, rows.key[before]), rows.action[before], rows.newest[slot % lanes]
-            target, step_id = NONE if rows.terminal[before] else node, newest - (newest - before) % size
-            add_edge(g, source, action, target, 1, rows.reward[before], step_id)
-            rows.linked[before], is_first = True, g.node_tries[source, action] == 1
-            if g.node_degree[source] <= WIDE or is_first:
-                back_up(g, near, source, ONE, gamma)
-            if joins and is_first:
-                insert(near, source, action)
-                offer(near, source, action)
-        if joins and budget:  # `offer` does not reach every node that a new step is near to
-            g.used[RELINKED] = (g.used[RELINKED] + 1) % g.used[NODES]
-            link(near, g.used[RELINKED])
-    g.used[CURSOR] = back_up(g, near, g.used[CURSOR], budget, gamma)
-    return known
+) -> tuple[np.ndarray, float]:
+    """Returns their nodes, and how many were known. A state that is only near known ones counts in part."""
+    nodes, known, joins = np.empty(len(keys), np.int64), 0.0, near.gain.any()
+    for i in range(len(keys)):
+        key = with_mask(g, keys[i], illegal[i])
+        at = place_of(g.node_table, g.node_key, key)
+        is_new = not g.node_table[at]
+        if is_new:
+            node = g.used[NODES]
+            g.node_key[node], g.node_edge[node], g.node_table[at] = key, NONE, node + 1
+            g.used[NODES] += 1
+            place(near, node, points[i])
+        node = nodes[i] = g.node_table[at] - 1
+        has_mask = not illegal[i].all()  # one that allows nothing, as at an episode's end, changes nothing
+        for a in range(q.shape[1]):
+            is_illegal = illegal[i, a] if has_mask else g.node_q[node, a] == -np.inf
+            g.node_q[node, a] = -np.inf if is_illegal else doubted(q[i, a], doubt)
+        known += not is_new
+        if joins and is_new:
+            link(near, node)
+            for a in range(q.shape[1]):
+                known += near.node_weight[node, a, 0] / q.shape[1]
+        if g.node_degree[node] <= WIDE:
+            back_up(g, near, node, ONE, gamma)
+    return nodes, known
 
 
 @jit
-def add_edges(
+def add_steps(
     g: Arrays,
-    source: np.ndarray,
-    action: np.ndarray,
-    target: np.ndarray,
-    count: np.ndarray,
-    reward: np.ndarray,
-    step_id: np.ndarray,
+    near: Near,
+    sources: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    targets: np.ndarray,
+    ids: np.ndarray,
+    gamma: float,
 ) -> None:
-    for i in range(len(source)):
-        add_edge(g, source[i], action[i], target[i], count[i], reward[i], step_id[i])
+    joins = near.gain.any()
+    for i, source in enumerate(sources):
+        if source == NONE:
+            continue
+        action = actions[i]
+        is_first = not g.node_tries[source, action]
+        add_edge(g, source, action, targets[i], rewards[i], ids[i])
+        if g.node_degree[source] <= WIDE or is_first:
+            back_up(g, near, source, ONE, gamma)
+        if joins and is_first:
+            insert(near, source, action)
+            offer(near, source, action)
 
 
 @jit
@@ -334,14 +304,14 @@ def with_masks(g: Arrays, keys: np.ndarray, illegal: np.ndarray) -> np.ndarray:
 
 
 @jit
-def targets(g: Arrays, keys: np.ndarray, actions: np.ndarray, min_tries: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each action's planned value, and whether it has one, which takes a state that was left `min_tries` times."""
-    values, knows = np.zeros(len(keys), np.float32), np.zeros(len(keys), np.bool_)
-    nodes, tries, planned = find(g.node_table, g.node_key, keys), g.node_tries, g.node_planned
+def best_actions(joined: np.ndarray, q: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    found = np.zeros((len(nodes), q.shape[1]), np.bool_)
     for i, node in enumerate(nodes):
         if node != NONE:
-            left = 0
-            for a in range(tries.shape[1]):
-                left += tries[node, a]
-            values[i], knows[i] = planned[node, actions[i]], left >= min_tries and tries[node, actions[i]] > 0
-    return values, knows
+            best = -np.inf
+            for a in range(q.shape[1]):
+                if q[node, a] > -np.inf:
+                    best = max(best, q[node, a] if np.isnan(joined[node, a]) else joined[node, a])
+            for a in range(q.shape[1]):
+                found[i, a] = q[node, a] > -np.inf and joined[node, a] >= best - TIE * abs(best)
+    return found

@@ -1,5 +1,6 @@
 """EVA (Hansen et al. 2018): plan backwards along remembered trajectories."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -18,10 +19,10 @@ from backtrail.nn.device import to_host, upload
 from backtrail.nn.network import AnyArray
 from backtrail.ops.planning import trajectory_backup
 from backtrail.planning.memory import Keys, Memory
-from backtrail.planning.planner import Planner, Situation, Trajectory, of_this_method
+from backtrail.planning.planner import Planner, Situation, Trajectory, ValuedRows, of_this_planner
 from backtrail.planning.value_buffer import ValueBuffer
 from backtrail.replay.replay import Replay
-from backtrail.replay.store import Spec, Steps
+from backtrail.replay.store import Steps
 
 FRESH_AT_ONCE = 16  # trajectories whose frames are encoded in one pass
 
@@ -38,10 +39,9 @@ class Plans(Stateful):
         self.keys = torch.zeros(0)  # of the last step
 
 
+@dataclasses.dataclass(eq=False)
 class TrajectoryPlanner(Planner):
     """EVA's as published: plans along the remembered trajectories with the nearest embeddings, as `planning` says."""
-
-    reads_open_rows = True
 
     def setup(self, context: Context) -> None:
         settings, network = context.settings, context.network
@@ -56,20 +56,19 @@ class TrajectoryPlanner(Planner):
         self.keys = Keys(network.embedding_size, self.settings.key_size)
         self._replay: Replay | None = None
         self._own: Memory | None = None  # over replay's store
-        self._loaded: Memory | None = None  # planned on from `load_memory` until training has steps of its own
+        self._loaded: Memory | None = None  # planned on from loading until training has steps of its own
 
     @property
-    def memory(self) -> Memory | None:
+    def embeddings(self) -> Memory | None:
         return self._loaded or self._own
 
-    def store_columns(self) -> dict[str, Spec]:
-        return self.keys.columns()
-
     def attach(self, replay: Replay) -> None:
+        for name, spec in self.keys.columns().items():
+            replay.store.add_column(name, spec)
         self._replay, self._own, self._loaded = replay, Memory(replay.store, self.keys), None
 
-    def on_rows(self, slots: np.ndarray, q: np.ndarray, embedding: AnyArray) -> None:
-        self._write(slots, embedding)
+    def on_rows(self, rows: ValuedRows) -> None:
+        self._write(rows.slots, rows.embedding)
 
     def on_update(self, result: UpdateResult) -> None:
         batch = result.batch  # its embeddings were computed anyway, and replace the stored ones
@@ -91,17 +90,17 @@ class TrajectoryPlanner(Planner):
         else:
             keys = self.keys(situation.embedding)
         plans.keys = keys
-        if self.memory is None or self.memory.store.steps == 0:
+        if self.embeddings is None or self.embeddings.store.steps == 0:
             return None
         if plans.wait == 0:
-            self._plan(plans, keys, self.memory)
+            self._plan(plans, keys, self.embeddings)
             plans.wait = self.settings.interval
         plans.wait -= 1
         return plans.buffer.mean_of_nearest(keys, self.settings.neighbours) if plans.buffer.written.all() else None
 
     def trajectories(self, plans: Plans, lane: int) -> list[Trajectory]:
         # One from each of the value buffer's rows that were averaged, as far as its plan followed it.
-        buffer, memory = plans.buffer, self.memory
+        buffer, memory = plans.buffer, self.embeddings
         if memory is None or not buffer.written.all():
             return []
         store, found = memory.store, []
@@ -114,21 +113,21 @@ class TrajectoryPlanner(Planner):
                 rows, slots = rows[:count], ids[:count] % store.size
                 actions = store.action[slots]
                 values = buffer.values[lane, rows, actions]
-                found.append(Trajectory(ids[:count], actions, store.reward[slots], values, np.ones(count, int)))
+                ids = ids[:count] if memory is self._own or self._own is None else np.full(count, -1)
+                found.append(Trajectory(ids, actions, store.reward[slots], values, np.ones(count, int)))
         return found
-
-    def has_frames(self) -> bool:
-        return self._loaded is None
 
     def statistics(self, plans: Plans | None) -> list[tuple[str, float]]:
         return [("n_plans", plans.plans if plans else 0)]
 
-    def saved_memory(self) -> dict[str, Any] | None:
-        memory = self.memory
+    @property
+    def memory(self) -> dict[str, Any] | None:
+        memory = self.embeddings
         return memory.to_saved(self.settings.saved_rows) if memory and memory.store.steps else None
 
-    def load_memory(self, saved: dict[str, Any] | None) -> None:
-        saved = of_this_method(saved, "embedding" in (saved or ()))
+    @memory.setter
+    def memory(self, saved: dict[str, Any] | None) -> None:
+        saved = of_this_planner(saved, "embedding" in (saved or ()))
         self._loaded = Memory.from_saved(saved, self.keys) if saved else None
 
     def _write(self, slots: np.ndarray, embedding: AnyArray) -> Tensor:

@@ -28,7 +28,6 @@ class EpisodicReplay(Replay):
     capacity: int
     life_loss_terminal: bool
     learned_reward: Callable[[StoredEpisode], np.ndarray]
-    annotate: Callable[[Replay, np.ndarray], None]  # notes at an added episode's rows what acting would have
 
     state_fields: ClassVar[dict[str, str]] = Replay.state_fields | {x: x for x in ("lost_raw_rewards", "waited")}
 
@@ -146,7 +145,7 @@ class EpisodicReplay(Replay):
                 store.columns["illegal"][ids % store.size] = False if piece.mask is None else ~piece.mask
                 self._write_columns(ids[:-1] % store.size, piece.columns)
                 for first, last in pairwise([*np.flatnonzero(store.age[ids % store.size] == 0).tolist(), len(ids)]):
-                    self.annotate(self, ids[first:last])
+                    self.on_written(ids[first:last])
                 done += len(piece.action)
 
     def _stored_episodes(self) -> Iterator[StoredEpisode]:

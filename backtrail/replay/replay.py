@@ -56,6 +56,7 @@ class Replay(Stateful):
 
     def __post_init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.on_written: Callable[[np.ndarray], object] = len  # hears of the ids that an added episode got
         self.lanes = 0  # until there is a store
         self.masked = False  # whether any action mask has been seen
         self.mid_step = False  # whether actions have been chosen, and not yet observed

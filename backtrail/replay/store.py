@@ -115,10 +115,20 @@ class Store(Stateful):
     def wrapped(self) -> bool:
         return bool(self.newest.max() >= self.size)
 
+    def add_column(self, name: str, spec: Spec) -> None:
+        """Keep one more value for each row."""
+        require_memory(self.size * _bytes(spec), self.size, None, self.size * _bytes(spec))
+        self.columns[name] = np.zeros((self.size, *spec[0]), spec[1])
+
     def oldest_id(self, margin: int = 0) -> np.ndarray:
         """For each lane, the first id that is still held along with the `margin` rows before it."""
         oldest = self.newest - (self.size - self.lanes)
         return np.where(oldest > self.lane_ids, oldest + margin * self.lanes, self.lane_ids)
+
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        """Whether the observations of these rows can be read."""
+        lanes = ids % self.lanes
+        return (ids >= self.oldest_id(self.history)[lanes]) & (ids <= self.newest[lanes])
 
     def ids_of(self, slots: np.ndarray) -> np.ndarray:
         newest = self.newest[slots % self.lanes]

@@ -26,6 +26,7 @@ from backtrail.report.sources import Paths, Source, find_sources, is_ours, is_us
 from backtrail.report.splitting import ENVIRONMENTS, HYPERPARAMETER, VARIES
 
 POLICIES = {"greedy": "mean", "stochastic": "stochastic_mean"}  # and their columns of scores.txt
+WITHOUT_PLANNING = "greedy_without_planning"
 _SCORES = ("min", "max", "mean", "stdev", "stochastic_mean", "stochastic_stdev", "greedy_cut", "stochastic_cut")
 
 
@@ -194,7 +195,9 @@ def _read_ours(folder: Path, x: str, y: str, frame_skip: int | None) -> Run:
 
 
 def _evaluations(table: Table) -> dict[str, np.ndarray]:
-    columns = table.read(["steps", *(key for key in _SCORES if key in table.keys)], whole=("steps",))
+    columns = table.read(
+        ["steps", *(key for key in (*_SCORES, WITHOUT_PLANNING) if key in table.keys)], whole=("steps",)
+    )
     rows = np.flatnonzero(np.isfinite(columns["steps"] + columns["mean"]))
     return {key: column[rows[np.argsort(columns["steps"][rows], kind="stable")]] for key, column in columns.items()}
 

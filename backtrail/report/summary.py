@@ -8,7 +8,7 @@ import numpy as np
 
 from backtrail.report import comparisons
 from backtrail.report.groups import Groups, differences, settings_of
-from backtrail.report.runs import POLICIES, Run
+from backtrail.report.runs import POLICIES, WITHOUT_PLANNING, Run
 from backtrail.report.statistics import ENOUGH_RUNS, mean_interval, t_interval
 from backtrail.report.tables import Cell, Estimate, Share, Span, Summary
 
@@ -86,11 +86,16 @@ def _steps(run: Run) -> int:
 
 def _scores(groups: Groups) -> Summary:
     rows: list[list[Cell]] = []
+    some_plan = any(
+        WITHOUT_PLANNING in run.last for panel in groups.values() for runs in panel.values() for run in runs
+    )
     for env, panel in groups.items():
         for label, runs in panel.items():
             steps, has_curve = list(map(_steps, runs)), all(run.y is not run.evaluations.get("mean") for run in runs)
             end = _mean_of([_end_of_curve(run) for run in runs]) if has_curve else None
             evaluated = [part(runs, policy) for part in (_evaluated, _cut) for policy in POLICIES]
+            alone = [run.last[WITHOUT_PLANNING] for run in runs if WITHOUT_PLANNING in run.last]
+            evaluated += [_mean_of(alone) if alone else None] * some_plan
             rows.append([env or None, label, len(runs), Span(min(steps), max(steps)), end, *evaluated])
     note = (
         f"The curve's end is the mean of the last {LAST_EPISODES} training episodes, or a log's last value. Greedy and "
@@ -102,7 +107,8 @@ def _scores(groups: Groups) -> Summary:
     if mixed := {label: None for panel in groups.values() for label, runs in panel.items() if len(_commits(runs)) > 1}:
         note += f" Runs from different git commits are pooled in: {'; '.join(mixed)}."
     header = ["Environment", "Agent", "Runs", "Steps", "Curve's end", "Greedy", "Stochastic"]
-    return Summary("Scores", note, [*header, "Greedy cut", "Stochastic cut"], rows)
+    header += ["Greedy cut", "Stochastic cut", *["Greedy without planning"] * some_plan]
+    return Summary("Scores", note, header, rows)
 
 
 def series_read(groups: Groups) -> str:

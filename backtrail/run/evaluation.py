@@ -161,6 +161,8 @@ def play(
     if result.planning_changed or explorer is not None:
         with agent.without_planning():
             unplanned = _play(agent, envs, settings, explorer, check)
+    if settings.policy == "greedy" and agent.loop.plans_in_evaluation:  # `export` goes by these
+        agent.last_scores = dict(t=int(agent.loop.clock.t), mean=result.mean, without_planning=unplanned.mean)
     return dataclasses.replace(result, returns_without_planning=unplanned.returns)
 
 

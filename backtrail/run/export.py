@@ -21,13 +21,18 @@ from backtrail.base.observations import Leaf
 from backtrail.envs.normalisers import Statistics, deviation, is_for_rewards, reward_unit
 from backtrail.learners.head import ActionValues, Valuation
 from backtrail.nn.device import match_tf32_flags
+from backtrail.parts import BUILT_IN, Arbiter
+from backtrail.report.text import significant
+
+TOLERANCE = 0.05  # the share of an agent's score that its network alone may lack
 
 
 def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
     """Write one step of the `agent`'s network as the ONNX file `out`, and return the names of its inputs and outputs.
 
     It takes observations as the environment gives them. The file is written only if onnxruntime agrees with
-    PyTorch on it. An exported EVA agent is its network without planning.
+    PyTorch on it. The file holds no planner, so an agent that acts on a plan is refused, unless its network alone
+    scored as well in its last evaluation. Inside `agent.without_planning()`, the network is exported regardless.
     """
     if not isinstance(agent, Agent) or Path(out).suffix != ".onnx":
         raise UsageError(
@@ -35,6 +40,7 @@ def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
         )
     if isinstance(agent, TeamAgent):
         raise UsageError("A team cannot be exported to ONNX. Open it with bt.load, and use its act or its model.")
+    _require_no_plan(agent)
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     match_tf32_flags()
@@ -71,6 +77,30 @@ def export(agent: Agent, out: str | os.PathLike) -> tuple[list[str], list[str]]:
     with atomic_file(Path(out)) as file:
         file.write(model)
     return list(example), step.output_names
+
+
+def _require_no_plan(agent: Agent) -> None:
+    planner = getattr(agent.loop, "planner", None)
+    if (
+        planner is None
+        or not agent.loop.plans_in_evaluation
+        or (isinstance(planner, Arbiter) and not planner.plan_leads)
+    ):
+        return
+    if type(planner) in BUILT_IN["planner"] and planner.memory is None:
+        return
+    scores = agent.last_scores
+    if scores.get("t") != agent.loop.clock.t:
+        cause = "has not been evaluated since it last trained. Evaluate it first"
+    elif scores["without_planning"] < scores["mean"] - TOLERANCE * abs(scores["mean"]):
+        both = significant(scores["mean"]), significant(scores["without_planning"])
+        cause = "scored {} with it and {} without. Train it for longer".format(*both)
+    else:
+        return
+    raise UsageError(
+        f"An ONNX file cannot hold a plan, and this agent acts on one and {cause}. To export the network regardless, "
+        "do so inside `with agent.without_planning():`, or pass --without-planning."
+    )
 
 
 class OneStep(nn.Module):

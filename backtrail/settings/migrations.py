@@ -5,7 +5,8 @@ from typing import Any
 from backtrail.base.text import OWN
 from backtrail.settings.common import LISTS_OF_PARTS, AgentSettings
 from backtrail.settings.fields import leaves, merged, nested
-from backtrail.settings.q import GRAPH_SETTINGS
+from backtrail.settings.planning import SETTINGS_OF_PLANNER, Planning
+from backtrail.settings.resolution import name_of
 
 # For each setting that an earlier format lacks, the value that does what its releases did.
 _BEFORE_FORMAT_2 = {
@@ -15,8 +16,6 @@ _BEFORE_FORMAT_2 = {
     "noisy_sigma": 0.5,
     "cvar": 1.0,
     "advantage_learning": 0.0,
-    "planning.method": "trajectories",
-    "planning.min_tries": 2,
 }
 _BEFORE_FORMAT_3 = {
     "normalize_observations": False,
@@ -31,7 +30,7 @@ _BEFORE_FORMAT_3 = {
     "planning.trials": 0.0,
     "optimization.cuda_graphs": False,
 }
-_BEFORE_FORMAT_4 = {"keep_float64": False}
+_BEFORE_FORMAT_4 = {"keep_float64": False, "planning.imitate": 0.0}
 _OLD_PARTS = {"head": "Scalar()", "target": "NStep()"}
 
 
@@ -44,11 +43,24 @@ def upgraded_description(saved: dict[str, Any], kind: type[AgentSettings]) -> di
     parts = {name: [] if name in LISTS_OF_PARTS else _OLD_PARTS.get(name, "none") for name in kind.part_kinds}
     own = {name: OWN if name in saved.get("given", ()) else "none" for name in ("optimizer", "lr_scheduler")}
     settings = merged(merged(defaults, old), saved["settings"])
-    if "planning" in settings and not (settings["memory_weight"] and settings["planning"]["method"] == "graph"):
-        # The graph planner did not run, so its defaults of that time are no part of the agent.
-        settings["planning"] = settings["planning"] | {name: defaults["planning"][name] for name in GRAPH_SETTINGS}
-    return {
-        **saved,
-        "settings": settings,
-        "parts": parts | own | saved.get("parts", {}),
-    }
+    parts = parts | own | saved.get("parts", {})
+    if "planning" in settings:
+        parts["planner"] = _planner_of(settings, parts["planner"])
+        settings["planning"] = _planning_of(settings["planning"], name_of(parts["planner"]))
+    return {**saved, "settings": settings, "parts": parts}
+
+
+def _planner_of(settings: dict[str, Any], part: Any) -> Any:
+    """Up to format 3, `planning.method` named a built-in planner. Format 1 had only the published one."""
+    if part != "none" or not settings["memory_weight"]:
+        return part
+    return "GraphPlanner()" if settings["planning"].get("method") == "graph" else "TrajectoryPlanner()"
+
+
+def _planning_of(saved: dict[str, Any], planner: str) -> dict[str, Any]:
+    """A planner that did not run has today's defaults, since those of that time are no part of the agent."""
+    kept = {name: x for name, x in saved.items() if name not in ("method", "teach", "min_tries")}
+    if planner.startswith(OWN):
+        return kept
+    unused = [name for other, names in SETTINGS_OF_PLANNER.items() if other != planner for name in names]
+    return kept | {name: x for name, x in Planning().as_json().items() if name in unused}

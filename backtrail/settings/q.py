@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from backtrail.base.errors import UsageError
-from backtrail.schedules import Linear, Schedule
+from backtrail.schedules import Schedule
 from backtrail.settings.common import PARTS, ReplaySettings
 from backtrail.settings.fields import Settings, setting
+from backtrail.settings.planning import Planning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,53 +33,6 @@ class Recurrence(Settings):
     hidden_layer: bool = setting(False, "Put a dense layer between the core and the head.")
 
 
-GRAPH_SETTINGS = ("backups", "teach", "doubt", "min_repeats", "min_tries", "links", "radius", "explore", "trials")
-TRAJECTORY_SETTINGS = ("interval", "trajectories", "length", "neighbours", "buffer_size", "values", "key_size")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Planning(Settings):
-    """EVA, where `memory_weight` is above 0. From `interval` to `key_size`, they are for the trajectories method."""
-
-    method: Literal["trajectories", "graph"] = setting(
-        "graph", "Plan along the nearest trajectories, as published, or on a graph that joins equal and near states."
-    )
-    backups: int = setting(500, "Graph: edges that are backed up for each step.", low=0, high=100_000)
-    teach: float = setting(1.0, "Graph: the planner's share of the targets, times memory_weight.", low=0, high=1)
-    doubt: float = setting(0.2, "Graph: lower the value of an untried action by this share of its size.", low=0, high=1)
-    min_repeats: float = setting(0.4, "Graph: plan only while this share of steps reach known states.", low=0, high=1)
-    min_tries: int = setting(2, "Graph: teach only in states where it has acted at least this often.", low=1)
-    links: int = setting(
-        12, "Graph: near steps that are averaged for each action. 0 joins equal states only.", low=0, high=256
-    )
-    radius: float = setting(0.45, "Graph: how far away a step still counts half.", above=0)
-    explore: float | Schedule = setting(
-        Linear(0.9, 0.1, steps=60_000),
-        "Graph: the share of the other steps that seek novelty, times planning_repeats.",
-        low=0,
-        high=1,
-    )
-    trials: float | Schedule = setting(
-        Linear(0.25, 0.1, steps=60_000),
-        "Graph: the share of steps that test plan against network. 0 always trusts the plan.",
-        low=0,
-        high=1,
-    )
-    interval: int = setting(20, "An environment's own steps between plans.", low=1)
-    trajectories: int = setting(10, "Remembered trajectories that each plan follows (M).", low=1)
-    length: int = setting(50, "The most steps that a trajectory is followed for.", low=1)
-    neighbours: int = setting(5, "Value-buffer rows that are averaged when acting (k).", low=1)
-    buffer_size: int = setting(2000, "Rows in each environment's value buffer.", low=1, high=10_000_000)
-    values: Literal["stored", "fresh"] = setting("stored", "Q along trajectories: from stored embeddings, or frames.")
-    key_size: int | None = setting(64, "Search on this many random projections. None: whole embeddings.", low=1)
-    saved_rows: int | None = setting(None, "Save only this many of the newest rows in memory.pt.", low=1)
-
-    def unused(self) -> list[str]:
-        """The other method's settings that are not at their defaults."""
-        others = TRAJECTORY_SETTINGS if self.method == "graph" else GRAPH_SETTINGS
-        return [name for name in others if getattr(self, name) != getattr(Planning(), name)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class QSettings(ReplaySettings):
     part_kinds: ClassVar[tuple[str, ...]] = tuple(PARTS)
@@ -97,7 +51,7 @@ class QSettings(ReplaySettings):
     replay_on_device: bool = setting(False, "Keep replay's observations on the GPU.", role="incidental")
     priorities: Priorities = Priorities()
     recurrence: Recurrence = Recurrence()
-    planning: Planning = Planning()
+    planning: Planning = Planning()  # noqa: RUF009
 
     @property
     def notes_acting_values(self) -> bool:
@@ -112,12 +66,6 @@ class QSettings(ReplaySettings):
         super().check()
         if self.cvar < 1 and self.memory_weight:
             raise UsageError("The planner backs up expected values, which have no CVaR. Set cvar=1 or memory_weight=0.")
-        if self.memory_weight and (unused := self.planning.unused()):
-            other = "trajectories" if self.planning.method == "graph" else "graph"
-            raise UsageError(
-                f"planning.{unused[0]} means nothing to planning.method={self.planning.method!r}. Leave it out, or "
-                f"set planning.method={other!r}."
-            )
         if self.recurrent and self.period > self.sequence_length:
             raise UsageError(
                 f"recurrence.period ({self.period}) is longer than sequence_length ({self.sequence_length}), "

@@ -1,5 +1,7 @@
 """Opening a saved agent."""
 
+import copy
+import functools
 import os
 import tempfile
 import warnings
@@ -10,15 +12,14 @@ from torch import nn
 
 from backtrail.agents.base import Agent
 from backtrail.agents.description import require_same_outputs
-from backtrail.agents.q_rules import METHODS
 from backtrail.agents.saving import freeze, frozen, has_new_schedules
 from backtrail.base import spaces
 from backtrail.base.errors import NotFoundError, StorageError, UsageError
 from backtrail.base.files import read_json, surviving_folder
 from backtrail.base.group import Group
 from backtrail.nn.custom import Torso
+from backtrail.replay.replay import Replay
 from backtrail.settings.fields import leaves, merged
-from backtrail.settings.q import TRAJECTORY_SETTINGS
 from backtrail.settings.resolution import name_of
 from backtrail.storage.checkpoints import Checkpoints, step_of
 from backtrail.storage.config import AGENTS, MACHINE_SETTINGS, arguments_of, read_description
@@ -53,7 +54,22 @@ def load(path: str | os.PathLike, best: bool = False, **overrides: Any) -> Any:
     agent = _make(described, overrides, path)
     agent.load(folder)
     freeze(agent.model, described.get("frozen", ()))
+    if config and getattr(agent.loop, "planner", None):
+        agent.earlier_replay = functools.partial(_replay_of, root, overrides, agent.t)  # type: ignore[attr-defined]
     return agent
+
+
+def _replay_of(root: Path, overrides: dict[str, Any], t: int) -> Replay | None:
+    """That of the run's last checkpoint, if this goes on from step `t`. Nothing else of the checkpoint is kept."""
+    checkpoints = Checkpoints(root / "checkpoint", Group())
+    if checkpoints.newest_step() < t or (state := checkpoints.load()) is None:
+        return None
+    own = {name: copy.deepcopy(x) for name, x in overrides.items() if name in ("model", "head")}
+    without_planner = own | {"planner": "none", "device": "cpu"}
+    with checkpoints.restoring(state):
+        stored: Any = _make(read_description(root / "config.json"), without_planner, root)
+        stored.load_state_dict(state["agent"])
+    return stored.replay if stored.replay.lanes else None
 
 
 def _newer_state(checkpoints: Checkpoints, final: dict[str, Any] | None) -> Any:
@@ -111,15 +127,13 @@ def _for_planner(description: dict[str, Any], overrides: dict[str, Any]) -> dict
     saved = arguments_of(description)
     if "planning" not in saved:
         return saved
-    planner, was = name_of(overrides.get("planner")), saved["planning"]["method"]
-    given = dict(leaves(overrides))
-    is_published = any(f"planning.{name}" in given for name in TRAJECTORY_SETTINGS)
-    method = METHODS.get(planner) or given.get("planning.method", "trajectories" if is_published else was)
-    if method != was:
-        saved["planning"] = {"method": method, "saved_rows": saved["planning"]["saved_rows"]}
-    switches = "planner" in overrides and (planner == "none" or not saved["memory_weight"])
-    if switches or (method != was and "memory_weight" not in description["given"]):
-        del saved["memory_weight"], saved["planner"]
+    was, now = name_of(saved["planner"]), name_of(overrides.get("planner") or saved["planner"])
+    if was == now == "none" and overrides.get("memory_weight"):
+        saved["planner"] = now = "auto"
+    if was not in (now, "MissingPart"):
+        saved["planning"] = {"saved_rows": saved["planning"]["saved_rows"]}
+    if was != now and ("none" in (was, now) or "memory_weight" not in description["given"]):
+        del saved["memory_weight"]
     return saved
 
 

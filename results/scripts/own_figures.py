@@ -22,8 +22,4 @@ def beside_cleanrl(figure, arms, home):
         axes.annotate("CleanRL", (1, score), (-3, -10), ("axes fraction", "data"), "offset points", ha="right", size=8)
 
 
-def aggregates(figure, arms, home):
-    bt.plot(arms, home / "aggregates.png", kind="aggregates")
-
-
-BY_STUDY = {"planning": planning, "mujoco": beside_cleanrl, "planning-atari": aggregates}
+BY_STUDY = {"planning": planning, "mujoco": beside_cleanrl}

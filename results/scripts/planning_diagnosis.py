@@ -68,7 +68,7 @@ def variants(agent, observations):
     yield "The network alone", network
     yield "EVA as published", published()
     slots = np.arange(store.extent)
-    agent.loop.notes.advisor.planner.memory.write(slots, agent.network.infer(store.read(slots), agent.device)[1])
+    agent.loop.planner.embeddings.write(slots, agent.network.infer(store.read(slots), agent.device)[1])
     yield "With fresh keys and values", published()
     exact, paid = along_equal_states(agent, observations, optimistic=True)
     yield "And only equal states as neighbours", 0.6 * network + 0.4 * exact
@@ -89,7 +89,7 @@ if __name__ == "__main__":
     chosen = np.random.default_rng(0).permutation(len(true))
     observations, true = observations[chosen], true[chosen]
     for seed in SEEDS:
-        agent = bt.agents.EVA(*bt.spaces_of(Maze), planning={"method": "trajectories"}, seed=seed)
+        agent = bt.agents.EVA(*bt.spaces_of(Maze), planner="TrajectoryPlanner", seed=seed)
         bt.train(agent, Maze, STEPS, eval_interval=None, progress=False, threads=1)
         for name, q in variants(agent, observations):
             is_best = true[np.arange(len(q)), q.argmax(1)] > true.max(1) - 1e-9

@@ -20,7 +20,7 @@ HALF_TRAINED = {  # these settings get there quickly
     "env": GAME,
     "preset": "light",
     "seeds": "100-101",
-    "planning": {"method": "trajectories"},
+    "planner": "TrajectoryPlanner",
     "steps": 56_000,
     "eval_interval": "none",
     "advantage_learning": 0.7,
@@ -46,7 +46,7 @@ def score(agent):
 
 def renew_embeddings(agent):
     """Encode every stored frame with today's network, so that no embedding is stale."""
-    store, memory = agent.replay.store, agent.loop.notes.advisor.planner.memory
+    store, memory = agent.replay.store, agent.loop.planner.embeddings
     for slots in np.array_split(np.arange(store.extent), store.extent // 256):
         memory.write(slots, agent.network.infer(store.read(slots), agent.device)[1])
 

@@ -61,7 +61,7 @@ def tables(study):
     if study == "ablation":  # its own table starts with the whole recipe
         groups = grouped(read_runs([RESULTS / arm for arm in BORROWED[study]]) + runs)
     own = own_tables.BY_STUDY[study](groups) if study in own_tables.BY_STUDY else []
-    return page(f"Tables of {study}", study, [*own, *overall * study.startswith("planning"), scores])
+    return page(f"Tables of {study}", study, [*own, *overall * (study == "planning"), scores])
 
 
 def page(title, arguments, summaries):

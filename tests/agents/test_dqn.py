@@ -23,6 +23,7 @@ def test_every_combination_of_switches_learns(on, seed):
     settings = {**SMALL, **OFF, **{name: SWITCHES[name] for name in on}}
     settings |= dict(hidden_size=32, minibatch_size=32, update_interval=8, target_update_interval=32, gamma=0.9)
     settings |= dict(sequence_length=4, burn_in=0, lr=0.02, optimization=dict(final_lr_ratio=0.02, lr_decay_steps=640))
+    settings |= dict(planning={"imitate": 0})  # which trades exact values for the right actions
     agent = bt.agents.DQN(*bt.spaces_of(Fork), seed=seed, **settings)
     train(agent, lambda: Fork(delay=agent.n_step), 640)
     expected = 0.9**agent.n_step * np.array([[1, -1], [-1, 1]])

@@ -82,7 +82,11 @@ def test_schedules_follow_the_runs_length_and_stretch_when_it_is_extended(tmp_pa
 
 def test_beta_and_memory_weight_take_schedules():
     settings = dict(
-        prioritized=True, n_step=1, priorities={"beta": "Linear(1, 0, 48)"}, memory_weight="Linear(0, 1, 96)"
+        prioritized=True,
+        n_step=1,
+        priorities={"beta": "Linear(1, 0, 48)"},
+        memory_weight="Linear(0, 1, 96)",
+        planner="TrajectoryPlanner",
     )
     agent = trained("dqn", run=dict(hooks=[hook := Updates()]), **settings)
     assert hook.results[2].batch.weights.std() > 0 == hook.results[-1].batch.weights.std()
@@ -214,7 +218,7 @@ def test_the_object_that_crashed_resumes_exactly(cls, tmp_path):
     ids=str,
 )
 def test_overrides_apply_to_an_unfinished_run(overrides, tmp_path):
-    settings = dict(SMALL, optimization={"final_lr_ratio": 1}, planning={"method": "trajectories"})
+    settings = dict(SMALL, optimization={"final_lr_ratio": 1}, planner="TrajectoryPlanner")
     crashed(bt.agents.EVA(VECTOR, spaces.Discrete(2), **settings), tmp_path)
     stored, agent = bt.load(tmp_path), bt.load(tmp_path, **overrides)
     assert agent.t == 80 and len(agent.replay) == (80 if len(overrides) == 1 else 0)

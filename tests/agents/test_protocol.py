@@ -213,9 +213,9 @@ def test_the_users_own_network_trains_and_loads(cls, model, tmp_path):
         (dict(model=nn.Linear(4, 7)), r"shape \(6, 7\), where \(6, 2\) is needed"),
         (dict(model=nn.Linear(5, 2)), r"failed on a batch of observations of shape \(2, 3, 4\)"),
         (dict(model=two_layers(), recurrent=True), "bt.nn.Torso"),
-        (dict(model=nn.Sequential(nn.Linear(4, 2), nn.Sigmoid()), planning={"method": "trajectories"}), "EVA needs"),
-        (dict(planning={"method": "graph", "neighbours": 3}), "neighbours means nothing"),
-        (dict(preset="paper", planning={"teach": 0.5}), "set planning.method='graph'"),
+        (dict(model=nn.Sequential(nn.Linear(4, 2), nn.Sigmoid()), planner="TrajectoryPlanner"), "EVA needs"),
+        (dict(planning={"neighbours": 3}), "neighbours means nothing"),
+        (dict(preset="paper", planning={"doubt": 0.5}), "pass planner='GraphPlanner'"),
     ],
 )
 def test_bad_settings_are_refused_at_once(settings, message):

@@ -30,9 +30,19 @@ def test_a_named_agent_is_dqn_with_its_defaults(cls, arguments, env):
 
 
 def test_a_dry_run_prints_each_setting_with_its_origin_and_writes_nothing(tmp_path, capsys):
-    main(["train", "eva", "CartPole-v1", "--dry-run", "--planning.neighbours=3", "--steps=50", f"--out={tmp_path}/run"])
+    main(
+        [
+            "train",
+            "eva",
+            "CartPole-v1",
+            "--dry-run",
+            "--planner=TrajectoryPlanner",
+            "--steps=50",
+            f"--out={tmp_path}/run",
+        ]
+    )
     rows = {name: rest for name, *rest in (line.split(None, 2) for line in capsys.readouterr().out.splitlines())}
-    assert rows["planning.method"] == ["trajectories", "with planning.neighbours"]
+    assert rows["memory_weight"] == ["0.4", "with a planner"]
     assert [rows[name][1] for name in ("steps", "dueling", "gamma")] == ["given", "quick vector", "default"]
     assert not (tmp_path / "run").exists()
 

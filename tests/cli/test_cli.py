@@ -32,6 +32,7 @@ def test_train_evaluate_plot_and_resume(tmp_path, capsys, monkeypatch):
         "--recurrent",
         "--n-step",
         2,
+        "--planner=TrajectoryPlanner",
         "--planning.neighbours=3",
         "--no-dueling",
         "--explorer=Boltzmann(2)",

@@ -88,6 +88,7 @@ class Slip(bt.parts.Scalar):
         (dict(target=lambda batch, values: bt.parts.Backup(*batch.n_step_returns())), "A target must return"),
         (dict(relabel=[lambda episode: episode]), "must return a list of episodes"),
         (dict(planner=type("Flat", (bt.parts.Planner,), {"values": lambda _, x: x.q[0]})()), "Flat.values must"),
+        (dict(planner=type("Old", (bt.parts.Planner,), {"share": lambda *_: 1})()), "`share` is never called"),
     ],
 )
 def test_a_part_that_returns_the_wrong_thing_is_named(parts, cause):

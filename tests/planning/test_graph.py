@@ -1,5 +1,4 @@
 import collections
-import json
 
 import gymnasium
 import numpy as np
@@ -10,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import backtrail as bt
-from backtrail.planning.value_errors import RECENT, ValueErrors
+from backtrail.cli import main
 from tests.toys import SMALL, Corridor, Counter, Cue, Masked, Sampled, statistic, train, weights
 
 ROOMS = spaces.Discrete(8), spaces.Discrete(2)
@@ -63,19 +62,17 @@ def test_an_untried_action_has_the_networks_value_less_the_doubt_and_an_illegal_
 
 
 @settings(max_examples=15)
-@given(st.integers(0, 10**6), st.sampled_from([60, 2000]))
-def test_the_values_are_those_of_value_iteration_on_the_steps_that_replay_holds(seed, capacity):
+@given(st.integers(0, 10**6))
+def test_the_values_are_those_of_value_iteration_on_the_steps_that_replay_holds(seed):
     rng = np.random.default_rng(seed)
-    agent = valuing_all_at(1, replay_capacity=capacity, explorer="ConstantEpsilonGreedy(1)", seed=seed, planning=PLAIN)
-    obs, forgot = rng.integers(8, size=3), False
-    for step in range(200):
+    agent = valuing_all_at(1, explorer="ConstantEpsilonGreedy(1)", seed=seed, planning=PLAIN)
+    obs = rng.integers(8, size=3)
+    for _ in range(40):
         agent.batch_act(obs)
-        if step > 40 and (capacity > 60 or (forgot := agent.loop.notes.advisor.planner.rows_added == capacity)):
-            break
         obs, (done, cut, unnoticed) = rng.integers(8, size=3), rng.random((3, 3)) < 0.15
         agent.batch_observe(obs, rng.normal(size=3), done, cut)
         obs = np.where(done | cut | unnoticed, rng.integers(8, size=3), obs)
-    assert forgot == (capacity == 60)
+    agent.batch_act(obs)
     outcomes, q = collections.defaultdict(list), np.full((8, 2), 0.8)
     for held in agent.replay.episodes():
         rooms = held["observations"]
@@ -84,7 +81,7 @@ def test_the_values_are_those_of_value_iteration_on_the_steps_that_replay_holds(
     for _ in range(40):
         for pair, some in outcomes.items():
             q[pair] = np.mean([reward + 0.5 * (not done) * q[room].max() for reward, done, room in some])
-    agent.loop.notes.advisor.planner.graph.sweep(5000, 0.5)
+    agent.loop.planner.graph.sweep(5000, 0.5)
     found = np.array(planned(agent, *range(8)))
     assert [found[pair] for pair in outcomes] == pytest.approx([q[pair] for pair in outcomes], abs=1e-5)
 
@@ -106,10 +103,15 @@ def test_planning_alone_solves_a_task_and_still_does_after_loading(recurrent, se
     assert bt.evaluate(bt.load(tmp_path, memory_weight=0), Corridor, 3).mean == 0
     with loaded.eval_mode():
         loaded.act(0)
-    assert [(x.rewards.sum(), x.observations) for x in loaded.explain(0).trajectories] == [(0, None), (1, None)]
+    assert [(x.rewards.sum(), x.observations[0].item()) for x in loaded.explain(0).trajectories] == [(0, 0), (1, 0)]
+    assert loaded.explain(0).trajectories[1].observations.ravel().tolist() == [0, 1, 2, 3]
+    without_run = bt.load(tmp_path / "final")
+    with without_run.eval_mode():
+        without_run.act(0)
+    assert [x.observations for x in without_run.explain(0).trajectories] == [None, None]
     with pytest.warns(UserWarning, match="starts afresh"):
-        published = bt.load(tmp_path, planning={"neighbours": 3})
-    assert (published.planning.method, published.memory_weight) == ("trajectories", 0.4)
+        published = bt.load(tmp_path, planner="TrajectoryPlanner")
+    assert published.memory_weight == 0.4
 
 
 def test_a_recurrent_agent_joins_only_equal_histories():
@@ -130,6 +132,26 @@ def test_a_recurrent_agent_joins_only_equal_histories():
         assert before_acting[0, env.cue] == 1 and np.array_equal(before_acting, agent.q_values([obs], planned=True))
 
 
+def test_an_outcome_is_forgotten_once_replay_has_lost_it_and_one_that_recurs_stays():
+    agent = valuing_all_at(0, replay_capacity=100)
+    agent.replay.add_episodes([episode([0, 1], [0], [5]), episode([2, 3], [1], [7])])
+    assert planned(agent, 0, 2) == [[5, 0], [0, 7]]
+    for _ in range(120):
+        agent.replay.add_episodes([episode([2, 3], [1], [7])])
+    assert planned(agent, 0, 2) == [[0, 0], [0, 7]] and statistic(agent, "planning_states") == 1
+
+
+def test_a_loaded_agent_that_trains_on_keeps_its_graph_and_counts_added_steps_once(tmp_path):
+    agent = valuing_all_at(0)
+    agent.replay.add_episodes([episode([0, 1, 2], [1, 0], [0, 8])])
+    agent.save(tmp_path)
+    loaded = bt.load(tmp_path)
+    loaded.replay.add_episodes([episode([3, 0], [1], [0], False)])
+    loaded.batch_act([3, 3])  # which shares replay out among two lanes
+    (way,) = loaded.explain(0).trajectories
+    assert way.values.tolist() == [2, 4, 8] and way.counts.tolist() == [1, 1, 1] and way.observations is None
+
+
 @pytest.mark.parametrize(
     ("env", "more"),
     [
@@ -146,7 +168,7 @@ def test_it_is_exactly_dqn_with_no_weight_or_where_no_state_repeats(env, more):
     assert torch.equal(*map(weights, agents))
 
 
-def test_it_rests_while_states_seldom_repeat_and_then_saves_no_memory(tmp_path):
+def test_planning_is_off_while_states_seldom_repeat_and_then_saves_no_memory(tmp_path):
     def env():
         return Sampled(spaces.Box(0, 1, (3,)))
 
@@ -170,7 +192,7 @@ def test_neither_resuming_nor_evaluating_changes_training(env, more, tmp_path):
     train(make(), env, 170, n_envs=2, outdir=tmp_path, eval_interval=50, eval_episodes=1)
     train(resumed := make(), env, 300, n_envs=2, outdir=tmp_path, resume=True)
     assert statistic(alone, "planning_changed_action") > 0 and torch.equal(weights(alone), weights(resumed))
-    assert statistic(alone, "planned_value_error") == statistic(resumed, "planned_value_error")
+    assert statistic(alone, "planning_lead") == statistic(resumed, "planning_lead")
 
 
 def test_saved_rows_keeps_the_newest_steps(tmp_path):
@@ -184,46 +206,26 @@ def test_saved_rows_keeps_the_newest_steps(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({}, ("graph", 1, 1)),
-        ({"memory_weight": 0.4, "target": "Munchausen()"}, ("graph", 0.4, 1)),
-        ({"planning": {"method": "trajectories"}}, ("trajectories", 0.4, 1)),
-        ({"planner": "none"}, ("graph", 0, 1)),
-        ({"preset": "paper"}, ("trajectories", 0.4, 1)),
-        ({"planner": "TrajectoryPlanner"}, ("trajectories", 0.4, 1)),
-        ({"planning": bt.Planning(neighbours=5)}, ("trajectories", 0.4, 1)),
+        ({}, ("GraphPlanner()", 1)),
+        ({"memory_weight": 0}, ("none", 0)),
+        ({"planner": "none"}, ("none", 0)),
+        ({"preset": "paper"}, ("TrajectoryPlanner()", 0.4)),
+        ({"preset": "paper", "planner": bt.parts.GraphPlanner()}, ("GraphPlanner()", 1)),
+        ({"planner": "TrajectoryPlanner"}, ("TrajectoryPlanner()", 0.4)),
     ],
 )
-def test_which_planner_the_arguments_choose(arguments, expected):
-    agent = bt.agents.EVA(*ROOMS, **arguments)
-    assert (agent.planning.method, agent.memory_weight, agent.planning.teach) == expected
+def test_which_planner_the_arguments_choose_and_a_saved_agent_keeps(arguments, expected, tmp_path):
+    (agent := bt.agents.EVA(*ROOMS, **arguments, replay_capacity=100)).save(tmp_path)
+    for one in (agent, bt.load(tmp_path)):
+        assert (one.description()["parts"]["planner"], one.memory_weight) == expected
 
 
-def test_an_atari_agent_that_was_saved_without_min_tries_keeps_its_planner(tmp_path):
-    bt.agents.EVA(*bt.spaces_of("pong"), planning={"min_repeats": 0.5, "teach": 1}).save(tmp_path / "old")
-    described = json.loads((tmp_path / "old/agent.json").read_text())
-    del described["settings"]["planning"]["min_tries"]
-    (tmp_path / "old/agent.json").write_text(json.dumps(described))
-    assert bt.load(tmp_path / "old").planning == bt.Planning(min_repeats=0.5)
-
-
-@pytest.mark.parametrize("steps", [30, 2 * RECENT + 7])
-def test_the_logged_errors_are_against_the_discounted_returns_that_followed(steps):
-    rng, errors = np.random.default_rng(steps), ValueErrors()
-    values, rewards = rng.normal(size=(steps, 2, 3)), rng.normal(size=(steps, 3))
-    terminal, truncated = rng.random((2, steps, 3)) < [0.2, 0.02, 0]
-    for t in range(steps):
-        errors.predict(values[t, 0, :, None], values[t, 1, :, None], np.zeros(3, int))
-        errors.observe(rewards[t], terminal[t], terminal[t] | truncated[t], None)
-    plain = []
-    for lane in range(3):
-        following = 0
-        for t in reversed(range(max(steps - RECENT + 1, 0), steps)):
-            if (truncated[t, lane] or t == steps - 1) and not terminal[t, lane]:
-                following = values[t, 0, lane]
-            else:
-                following = rewards[t, lane] + 0.99 * following * (not terminal[t, lane])
-                plain.append(abs(values[t, :, lane] - following))
-    assert [error for _, error in errors.means(0.99)] == pytest.approx(np.mean(plain, 0), rel=1e-4)
+def test_a_loaded_dqn_may_be_given_a_planner(tmp_path):
+    bt.agents.DQN(*ROOMS).save(tmp_path)
+    assert bt.load(tmp_path, planner="TrajectoryPlanner").memory_weight == 0.4
+    assert isinstance(bt.load(tmp_path, memory_weight=0.5).loop.planner, bt.parts.GraphPlanner)
+    with pytest.raises(ValueError, match="Leave one out"):
+        bt.agents.DQN(*ROOMS, planner="none", memory_weight=0.5)
 
 
 def test_evaluation_reports_what_planning_changed_and_the_score_without_it(tmp_path):
@@ -235,14 +237,31 @@ def test_evaluation_reports_what_planning_changed_and_the_score_without_it(tmp_p
     row = dict(zip(*(line.split("\t") for line in (tmp_path / "scores.txt").read_text().splitlines())))
     assert (row["mean"], row["greedy_without_planning"], row["greedy_planning_changed"]) == ("1.0", "0.0", "0.25")
     assert bt.evaluate(bt.load(tmp_path, memory_weight=0), Corridor, 1).planning_changed is None
+    main(["report", str(tmp_path), f"--out={tmp_path}/report.html"])
+    header, _, row = [x for x in (tmp_path / "report.md").read_text().splitlines() if x.startswith("|")][:3]
+    assert [line.split("|")[-2].strip() for line in (header, row)] == ["Greedy without planning", "0.00"]
 
 
-def test_while_no_state_repeats_the_graph_keeps_only_the_newest_steps(monkeypatch):
-    monkeypatch.setattr("backtrail.planning.graph_planner.RESTING_VALUES", 200)
-    monkeypatch.setattr("backtrail.planning.graph_planner.RECENT_STEPS", 50)
-    agent, states = bt.agents.EVA(spaces.Discrete(1000), spaces.Discrete(2), hidden_size=4, lr=0), []
-    for obs in [*range(0, 900, 2), *list(range(900, 940, 2)) * 10]:
+def test_an_agent_is_exported_only_if_its_network_plays_as_well_or_that_alone_is_asked_for(tmp_path):
+    agent, out = bt.agents.EVA(*bt.spaces_of(Corridor), lr=0, dueling=False, hidden_size=4), tmp_path / "q.onnx"
+    agent.model.head.weight.data[:], agent.model.head.bias.data[:] = 0, torch.tensor([0, 0.5])
+    agent.replay.add_episodes([episode([0, 1, 2, 3, 4], [1, 0, 1, 1], [0, 0, 0, 1])])
+    with pytest.raises(bt.BacktrailError, match="Evaluate it first"):
+        bt.export(agent, out)
+    bt.evaluate(agent, Corridor, 1)
+    agent.save(tmp_path)
+    with pytest.raises(bt.BacktrailError, match=r"scored 1\.00 with it and 0\.00 without"):
+        bt.export(bt.load(tmp_path), out)
+    assert not out.exists()
+    main(["export", str(tmp_path), f"--out={out}", "--without-planning"])
+    bt.evaluate(agent, Corridor, 1, max_episode_steps=1)  # in which the plan gains nothing
+    assert out.exists() and bt.export(agent, out) == (["obs"], ["q_values"])
+
+
+def test_while_planning_is_off_the_graph_takes_in_few_steps_and_still_notices_when_states_repeat(monkeypatch):
+    monkeypatch.setattr("backtrail.planning.graph_values.RECENT_STEPS", 32)
+    agent = bt.agents.EVA(spaces.Discrete(1000), spaces.Discrete(2), hidden_size=4, lr=0)
+    for obs in [*range(0, 900, 2), *[900, 902, 904] * 40]:
         agent.act(obs)
         agent.observe(obs + 1, 0.0, False, True)
-        states.append(statistic(agent, "planning_states"))
-    assert max(states) < 300 and statistic(agent, "planning_repeats") > 0.9
+    assert statistic(agent, "planning_states") < 350 and statistic(agent, "planning_repeats") > 0.7

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import backtrail as bt
-from backtrail.planning import metric, neighbours
-from backtrail.planning.graph import Graph
+from backtrail.planning import metric, neighbour_kernels
+from backtrail.planning.neighbours import Neighbours
+from tests.planning.test_graph import episode
 from tests.toys import SMALL, Corridor, statistic, train, weights
 
 FROZEN = dict(lr=0, update_interval=10**6, hidden_size=4)
@@ -56,28 +57,32 @@ class Bend(gymnasium.Env):
         return np.float32((np.append(self.place, self.np_random.normal(size=2)) + self.offset) * self.scale)
 
 
+def linked(points, tries, links, gain):
+    neighbours = Neighbours(tries.shape[1], points.shape[1], links)
+    neighbours.arrays = neighbours.arrays._replace(node_point=np.float32(points))
+    neighbours.link_by(gain, np.int32(tries))
+    return neighbours.arrays
+
+
 @settings(max_examples=10)
 @given(st.integers(0, 10**6))
 def test_the_links_are_those_that_comparing_every_pair_gives(seed):
-    rng, graph = np.random.default_rng(seed), Graph(3, 2, 4)
+    rng = np.random.default_rng(seed)
     points, tries, gain = rng.normal(size=(400, 2)).cumsum(0), rng.random((400, 3)) < 0.4, rng.uniform(0.5, 3, 2)
-    graph.near.node_point[:400], graph.arrays.node_tries[:400], graph.arrays.used[0] = points, tries, 400
-    graph.measure_by(gain, np.stack([points.min(0), points.max(0)]))
+    near = linked(points, tries, 4, gain)
     distance = np.linalg.norm((points[:, None] - points) * gain, axis=2) + np.diag([np.inf] * 400)
     nearest = np.sort(np.where(tries.T, distance[:, None], np.inf))[..., :4]
-    expected = (nearest < neighbours.REACH) / (1 + nearest**4)
-    assert graph.near.node_weight[:400] == pytest.approx(expected, rel=1e-3)
-    linked = np.take_along_axis(distance[:, None], graph.near.node_link[:400], 2)
-    assert linked[expected > 0] == pytest.approx(nearest[expected > 0], rel=1e-4)
+    expected = (nearest < neighbour_kernels.REACH) / (1 + nearest**4)
+    assert near.node_weight == pytest.approx(expected, rel=1e-3)
+    found = np.take_along_axis(distance[:, None], near.node_link, 2)
+    assert found[expected > 0] == pytest.approx(nearest[expected > 0], rel=1e-4)
 
 
 def test_the_links_are_weighted_so_that_their_mean_is_the_state_itself():
-    rng, graph = np.random.default_rng(0), Graph(1, 2, 12)
-    points = graph.near.node_point[:500] = rng.uniform(0, 10, (500, 2))
-    graph.arrays.node_tries[:500], graph.arrays.used[0] = 1, 500
-    graph.measure_by(np.ones(2), np.array([[0, 0], [10, 10]]))
+    points = np.random.default_rng(0).uniform(0, 10, (500, 2))
+    near = linked(points, np.ones((500, 1)), 12, np.ones(2))
     inside = np.flatnonzero((abs(points - 5) < 4).all(1))
-    links, weights, mix = (x[inside, 0] for x in (graph.near.node_link, graph.near.node_weight, graph.near.node_mix))
+    links, weights, mix = (x[inside, 0] for x in (near.node_link, near.node_weight, near.node_mix))
     offsets = points[links] - points[inside, None]
     plain, balanced = (np.linalg.norm((x[..., None] * offsets).sum(1), axis=1) / x.sum(1) for x in (weights, mix))
     assert balanced.mean() < 0.05 * plain.mean() and mix.min() > 0 and mix.sum(1) == pytest.approx(weights.sum(1))
@@ -117,26 +122,26 @@ def test_dropping_old_steps_keeps_the_values_and_follows_the_states_to_a_new_reg
     env, settings = Bend(), dict(FROZEN, replay_capacity=2000, planning={"trials": 0})
     agent = bt.agents.EVA(*bt.spaces_of(env), **settings)
     train(agent, env, 2000)
-    graph = agent.loop.notes.advisor.planner.graph
+    graph = agent.loop.planner.graph
     graph.sweep(10**6, 0.99)
-    again = graph.of(graph.newest_edges(10**6), 0.99)
+    again = graph.newest(graph.edges - 5, 0.99)
     before, after = (x.arrays.node_value[x.find(again.arrays.node_key[: again.nodes])] for x in (graph, again))
     assert before.std(0).max() > 0.01 and np.median(abs(after - before), 0).max() < 0.01
     env.offset = 100
     train(agent, env, 3000)
-    assert agent.loop.notes.advisor.planner.graph.near.box[0, 0] > 80
+    assert agent.loop.planner.graph.neighbours.arrays.box[0, 0] > 80
 
 
-def test_a_loaded_plan_without_the_lead_is_followed_if_trials_are_off_and_other_links_are_warned_of(tmp_path):
+def test_a_loaded_plan_without_the_lead_is_followed_if_trials_are_off_and_by_the_links_that_are_given(tmp_path):
     agent, at = bt.agents.EVA(*bt.spaces_of(Bend), **FROZEN), np.float32([[0.5, 0.5, 0, 0]])
     train(agent, Bend, 800, n_envs=8, outdir=tmp_path)
-    agent.loop.notes.advisor.planner.record.plan_leads = False
+    agent.loop.planner.record.verdict = False
     agent.save(tmp_path / "behind")
     for planning, plans in (({}, False), ({"trials": 0}, True)):
         loaded = bt.load(tmp_path / "behind", planning=planning)
         assert (loaded.q_values(at, planned=True) != loaded.q_values(at)).any() == plans
-    with pytest.warns(UserWarning, match="not to the saved graph"):
-        bt.load(tmp_path, planning={"radius": 1})
+    loaded = bt.load(tmp_path / "behind", planning={"trials": 0, "links": 0})
+    assert (loaded.q_values(at, planned=True) == loaded.q_values(at)).all()
 
 
 @pytest.mark.parametrize(("explore", "score"), [(0.9, 0.97), (0, 0)])
@@ -170,11 +175,11 @@ def test_neither_resuming_nor_evaluating_nor_explaining_changes_training(tmp_pat
     hook = [lambda env, agent, t: t % 50 or agent.explain(0)]
     train(resumed := make(), Bend, 1200, n_envs=2, outdir=tmp_path, resume=True, step_hooks=hook)
     assert statistic(alone, "n_plans") > 500 and torch.equal(weights(alone), weights(resumed))
-    assert statistic(alone, "planned_value_error") == statistic(resumed, "planned_value_error")
+    assert statistic(alone, "planning_lead") == statistic(resumed, "planning_lead")
 
 
 def test_a_new_state_is_explained_by_the_nearest_steps_and_the_figure_shows_the_graph(tmp_path):
-    agent = bt.agents.EVA(*bt.spaces_of(Bend), **FROZEN)
+    agent = bt.agents.EVA(*bt.spaces_of(Bend), planning={"trials": 0}, **FROZEN)
     with pytest.raises(bt.BacktrailError, match="remembers nothing"):
         bt.plot_plan(agent)
     train(agent, Bend, 1500, n_envs=4)
@@ -185,10 +190,48 @@ def test_a_new_state_is_explained_by_the_nearest_steps_and_the_figure_shows_the_
     assert max(np.abs(way.observations[0, :2] - [1, 0.5]).max() for way in ways) < 1
     visited, valued, planned, *_ = bt.plot_plan(agent, tmp_path / "plan.pdf", (1, 0), ("up", "along")).axes
     shown = visited.collections[0].get_offsets()
-    assert len(shown) == statistic(agent, "planning_states") and shown[:, 1].max() > 3 and planned.lines
+    assert 500 < len(shown) <= statistic(agent, "planning_states") and shown[:, 1].max() > 3 and planned.lines
     assert valued.get_xlabel() == "Up" and (tmp_path / "plan.pdf").exists()
     for wrong, message in ((dict(features=(0, 4)), "from 0 to 3"), (dict(names="xy"), "each of the two")):
         with pytest.raises(bt.BacktrailError, match=message):
             bt.plot_plan(agent, **wrong)
     with pytest.raises(bt.BacktrailError, match="graph planner"):
         bt.plot_plan(bt.agents.DQN(*bt.spaces_of(Bend)))
+
+
+def test_a_graph_with_links_keeps_only_its_newest_steps_and_links_only_to_those(monkeypatch):
+    monkeypatch.setattr("backtrail.planning.neighbours.MOST_LINKED", 4 * 400)
+    monkeypatch.setattr("backtrail.planning.neighbours.MOST_RELINKED", 4 * 10)
+    agent = bt.agents.EVA(*bt.spaces_of(Bend), **FROZEN)
+    train(agent, Bend, 1600, n_envs=4)
+    graph = agent.loop.planner.graph
+    near, tries = graph.neighbours.arrays, graph.arrays.node_tries
+    node, action, rank = np.nonzero(near.node_weight[: graph.nodes])
+    other = near.node_link[node, action, rank]
+    distance = np.linalg.norm((near.node_point[node] - near.node_point[other]) * near.gain, axis=1)
+    assert 380 < graph.nodes < 520 and len(node) > 4000 and tries[other, action].all() and distance.max() < 9
+
+
+def test_the_figure_draws_a_grid_world_by_its_positions_also_after_loading(tmp_path):
+    def env():
+        return gymnasium.make("FrozenLake-v1", desc=["SFF", "FHG"], is_slippery=False)
+
+    train(bt.agents.EVA(*bt.spaces_of(env), gamma=0.5, **FROZEN), env, 300, n_envs=2, outdir=tmp_path)
+    figure = bt.plot_plan(bt.load(tmp_path), position=lambda cell: divmod(cell.item(), 3))
+    cells = figure.axes[1].collections[0].get_array().filled(-1)
+    assert cells.tolist() == [[0.25, 0.5, 1], [0.125, -1, -1]] and figure.axes[1].yaxis_inverted()
+    assert figure.axes[2].lines[0].get_xydata().tolist() == [[0, 0], [1, 0], [2, 0]]
+    for path, position, message in (
+        (tmp_path, None, "Give position="),
+        (tmp_path, int, "a row and a column"),
+        (tmp_path / "final", int, "has its checkpoint"),
+    ):
+        with pytest.raises(bt.BacktrailError, match=message):
+            bt.plot_plan(bt.load(path), position=position and (lambda cell: cell.item()))
+
+
+def test_the_figure_gives_each_of_many_actions_its_own_look():
+    agent = bt.agents.EVA(spaces.MultiDiscrete([11, 2]), spaces.Discrete(11), **FROZEN)
+    agent.replay.add_episodes([episode([[a, 0], [a, 1]], [a], [9]) for a in range(11)])
+    handles = bt.plot_plan(agent).legends[0].legend_handles[:-1]
+    assert len({(handle.get_color(), handle.get_marker()) for handle in handles}) == 11

@@ -11,7 +11,7 @@ from backtrail.planning.value_buffer import ValueBuffer
 from backtrail.replay.store import Store
 from tests.toys import SMALL, Corridor, Counter, statistic, train, weights
 
-PUBLISHED = {"method": "trajectories"}
+PUBLISHED = {"planner": "TrajectoryPlanner"}
 
 
 def filled(rng, steps, draw, key_size=None):
@@ -61,7 +61,7 @@ def test_the_value_buffer_averages_each_lanes_own_nearest_recent_rows(seed, coun
 def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loading(recurrent, values, seed, tmp_path):
     # A plan follows the newest of equally near trajectories, and ten may hold no win while the agent explores.
     planning = bt.Planning(values=values, trajectories=50)
-    settings = dict(lr=0, update_interval=200, explorer="ConstantEpsilonGreedy(0.4)", planning=planning)
+    settings = dict(lr=0, update_interval=200, explorer="ConstantEpsilonGreedy(0.4)", planning=planning, **PUBLISHED)
     agent = bt.agents.EVA(*bt.spaces_of(Corridor), recurrent=recurrent, seed=seed, **settings)
     # One untrained network in 16 is right by chance, so lean this one to the second action. Rescaling doubles the gap.
     agent.model.head.bias.data[-1] = 0.02 if recurrent else 0.05
@@ -77,7 +77,7 @@ def test_with_no_memory_weight_eva_is_exactly_dqn(recurrent):
     kinds = [
         (bt.agents.DQN, {}),
         (bt.agents.EVA, {"memory_weight": 0}),
-        (bt.agents.EVA, {"planning": PUBLISHED, "memory_weight": 1}),
+        (bt.agents.EVA, {**PUBLISHED, "memory_weight": 1}),
     ]
     agents = [
         cls(*bt.spaces_of("CartPole-v1"), recurrent=recurrent, explorer="ConstantEpsilonGreedy(0.3)", **more, **SMALL)
@@ -92,7 +92,7 @@ def test_with_no_memory_weight_eva_is_exactly_dqn(recurrent):
 
 @pytest.mark.parametrize("rescaling", [False, True])
 def test_one_remembered_step_is_enough_and_is_mixed_in_reward_units(rescaling):
-    agent = bt.agents.EVA(*bt.spaces_of(Counter), memory_weight=0.25, planning=PUBLISHED, value_rescaling=rescaling)
+    agent = bt.agents.EVA(*bt.spaces_of(Counter), memory_weight=0.25, **PUBLISHED, value_rescaling=rescaling)
     action = agent.act([0.0])
     agent.observe([1.0], 8.0, True, False)
     expected = agent.q_values([[0.0]])
@@ -106,7 +106,7 @@ def test_one_remembered_step_is_enough_and_is_mixed_in_reward_units(rescaling):
 def test_a_trajectory_that_stops_without_terminating_ends_on_the_value_of_its_true_last_state(truncated):
     model = torch.nn.Linear(1, 2, bias=False)
     model.weight.data = torch.tensor([[1.0], [2.0]])
-    agent = bt.agents.EVA(*bt.spaces_of(Counter), model=model, memory_weight=1, gamma=0.5, planning=PUBLISHED)
+    agent = bt.agents.EVA(*bt.spaces_of(Counter), model=model, memory_weight=1, gamma=0.5, **PUBLISHED)
     action = agent.act([1.0])
     agent.observe([10.0], 1.0, False, truncated)
     assert agent.q_values([[1.0]], planned=True)[0, action] == 1 + 0.5 * 20
@@ -117,7 +117,7 @@ def test_fresh_and_stored_values_agree_while_the_weights_stand_still(recurrent):
     values = []
     for source in ("stored", "fresh"):
         settings = dict(
-            SMALL, replay_capacity=120, sequence_length=4, burn_in=2, planning={**PUBLISHED, "values": source}
+            SMALL, replay_capacity=120, sequence_length=4, burn_in=2, **PUBLISHED, planning={"values": source}
         )
         agent = bt.agents.EVA(
             *bt.spaces_of("CartPole-v1"), lr=0, recurrent=recurrent, explorer="ConstantEpsilonGreedy(1)", **settings
@@ -133,7 +133,8 @@ def test_a_loaded_agent_plans_as_it_did_and_its_memory_can_be_trimmed(tmp_path, 
         agent = bt.agents.EVA(
             *bt.spaces_of("CartPole-v1"),
             **dict(SMALL, replay_capacity=capacity),
-            planning={**PUBLISHED, "saved_rows": rows},
+            **PUBLISHED,
+            planning={"saved_rows": rows},
         )
         train(agent, "CartPole-v1", 300, n_envs=2)
         agent.save(tmp_path / str(rows))
@@ -146,7 +147,7 @@ def test_a_loaded_agent_plans_as_it_did_and_its_memory_can_be_trimmed(tmp_path, 
 
 def test_an_explanation_shows_the_trajectory_that_was_planned_along():
     agent = bt.agents.EVA(
-        *bt.spaces_of(Corridor), gamma=0.5, lr=0, planning={**PUBLISHED, "neighbours": 1, "trajectories": 1}
+        *bt.spaces_of(Corridor), gamma=0.5, lr=0, **PUBLISHED, planning={"neighbours": 1, "trajectories": 1}
     )
     agent.model.head.bias.data[:] = -10
     ends = [False] * 3 + [True]

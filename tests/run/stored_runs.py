@@ -36,7 +36,16 @@ def own_hooks(recipe):
 def new_agent(recipe, **settings):
     """What the script that began the run makes."""
     both = bt.spaces_of(recipe["env"], **recipe.get("env_options", {}))
-    return getattr(bt.agents, recipe["agent"])(*both, **recipe["settings"], **own_parts(recipe), **settings)
+    return getattr(bt.agents, recipe["agent"])(*both, **upgraded(recipe["settings"]), **own_parts(recipe), **settings)
+
+
+def upgraded(settings):
+    """The changelog's step for a script that chose its planner in `planning`."""
+    if "planning" not in settings:
+        return settings
+    planning = dict(settings["planning"])
+    planner = "GraphPlanner" if planning.pop("method", None) == "graph" else "TrajectoryPlanner"
+    return settings | {"planner": planner, "planning": planning}
 
 
 def load(recipe, path):

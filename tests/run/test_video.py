@@ -28,7 +28,7 @@ def test_the_shipped_agent_is_filmed(tmp_path):
 
 
 def test_a_planning_agent_is_filmed_with_the_values_that_it_acted_on(tmp_path, monkeypatch):
-    agent = bt.agents.EVA(*bt.spaces_of("Acrobot-v1"), planning={"method": "trajectories"}, lr=0, **SMALL)
+    agent = bt.agents.EVA(*bt.spaces_of("Acrobot-v1"), planner="TrajectoryPlanner", lr=0, **SMALL)
     train(agent, "Acrobot-v1", 400, n_envs=2, outdir=tmp_path / "run")
     moments, draw = [], Panel.draw
     monkeypatch.setattr(
