@@ -1,4 +1,4 @@
-"""Train A2C on CartPole, on an Atari game, or on any other environment with Discrete or Box actions."""
+"""Train A2C on CartPole, on an Atari game, or on any other environment."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Train PPO on Pendulum, on an Atari game, or on any other environment with Discrete or Box actions."""
+"""Train PPO on Pendulum, on an Atari game, or on any other environment."""
 
 import argparse
 

@@ -47,7 +47,7 @@ class A2cLearner(ActorCriticLearner):
 
 
 class A2C(OnPolicyAgent):
-    """The advantage actor-critic, for a discrete or a Box `action_space`. It takes every one of its `settings`.
+    """The advantage actor-critic, for any `action_space`. It takes every one of its `settings`.
 
     Every `update_interval` steps, it makes one gradient step on all of them. `observation_space`, `preset`, `model`,
     `optimizer`, `lr_scheduler` and the parts are as for `REINFORCE`.

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gymnasium import spaces
 from torch import nn
 
 from backtrail import explorers
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.observations import ObservationLayout
 from backtrail.base.spaces import is_atari_screen
@@ -33,7 +33,8 @@ def task_of(observation_space: Any, action_space: Any, arguments: Mapping[str, A
     layout, model = ObservationLayout(observation_space, read_as=read_as), arguments.get("model")
     width, is_table = width_of_images(layout), all(leaf.kind == "category" for leaf in layout.leaves)
     family: Family = "table" if is_table else "screen" if width >= SMALL_FROM else "grid" if width else "vector"
-    task = Task(family, family == "screen" and is_atari_screen(observation_space), isinstance(action_space, spaces.Box))
+    actions, is_atari = ActionLayout(action_space), family == "screen" and is_atari_screen(observation_space)
+    task = Task(family, is_atari, not actions.choices, actions.combinations if len(actions.sizes) > 1 else 0)
     if not isinstance(model, nn.Module):
         return task._replace(own_model="torso") if isinstance(model, Torso) else task
     return task._replace(

@@ -18,7 +18,7 @@ from backtrail.agents.description import description_of
 from backtrail.agents.history import History
 from backtrail.agents.migrations import upgraded_state
 from backtrail.base import spaces
-from backtrail.base.actions import flat_flags
+from backtrail.base.actions import flat_flags, rows_of_masks
 from backtrail.base.errors import NonFiniteError, ProtocolError, UsageError
 from backtrail.base.group import Group
 from backtrail.base.masks import masks_in
@@ -138,7 +138,10 @@ class Agent:
 
     def act(self, obs: object, action_mask: ArrayLike | None = None) -> Any:
         """`batch_act` for one environment: an action for its `obs`, among those that `action_mask` allows."""
-        action = self.batch_act([obs], None if action_mask is None else [action_mask])[0]
+        actions = self.batch_act([obs], None if action_mask is None else [action_mask])
+        if not isinstance(actions, np.ndarray):
+            return spaces.rows_of(actions, 1)[0]
+        action = actions[0]
         return int(action) if action.ndim == 0 and action.dtype.kind == "i" else action
 
     def observe(
@@ -155,8 +158,11 @@ class Agent:
             [obs], [reward], (done,), [reset], None if action_mask is None else [action_mask], [life_lost]
         )
 
-    def batch_act(self, batch_obs: object, action_mask: Sequence[ArrayLike] | np.ndarray | None = None) -> np.ndarray:
-        """An action for each observation in `batch_obs`. `action_mask` [B, A] is true for the legal ones."""
+    def batch_act(self, batch_obs: object, action_mask: Sequence[ArrayLike] | np.ndarray | None = None) -> Any:
+        """An action for each observation in `batch_obs`. `action_mask` [B, A] is true for the legal ones.
+
+        The actions of a Dict or Tuple come as a dict or tuple of batches, as Gymnasium's vector environments take them.
+        """
         if self.chose_colour:
             self.settle_for_grey(np.asarray(batch_obs).shape[1:])
         seen = self.loop.codec.seen(batch_obs, action_mask, self.t)
@@ -165,7 +171,8 @@ class Agent:
             actor.autoreset = Autoreset(getattr(self.observation_space, "autoreset_mode", None))
         actor.autoreset.before_step(batch_obs, seen.obs, was_away=self.training and self.loop.may_have_been_reset)
         if actor.autoreset.unreset is not None and seen.mask is not None:  # an ignored action must be legal too
-            seen.mask[actor.autoreset.unreset & ~seen.mask.any(1)] = True
+            is_open = seen.mask[:, self.actions.places].any(-1).all(-1) if self.actions else seen.mask.any(1)
+            seen.mask[actor.autoreset.unreset & ~is_open] = True
         return self._act(actor, seen)
 
     def batch_observe(
@@ -413,8 +420,8 @@ class Agent:
         if same_step is not None:
             batch_obs = spaces.with_rows(batch_obs, ended, same_step["final_obs"])
         if same_step is not None and masks is not None:
-            final = masks_in(same_step.get("final_info", {}))
-            rows = [flat_flags(row) for row in masks]
+            final = masks_in(same_step.get("final_info", {}), self.action_space)
+            rows = [flat_flags(row, self.action_space) for row in rows_of_masks(masks)]
             masks = np.where(ended[:, None], True if final is None else final.reshape(lanes, -1), rows)
         seen = codec.seen(batch_obs, masks, self.t + lanes)
         if len(seen.obs[0]) != lanes:

@@ -203,7 +203,7 @@ def episodic_replay(plan: Blueprint, network: Network, codec: Codec, parts: Part
     return EpisodicReplay(
         *replay_basics(plan, network, parts, functools.partial(_store, settings, plan.device, codec)),
         layout=codec.layout,
-        actions=codec.actions or codec.box,
+        actions=codec.actions,
         capacity=settings.replay_capacity,
         life_loss_terminal=settings.life_loss_terminal,
         learned_reward=functools.partial(_learned_reward, settings, codec, parts),
@@ -216,7 +216,7 @@ def _store(settings: Any, device: torch.device, codec: Codec, lanes: int) -> Sto
         lanes,
         [(leaf.shape, leaf.dtype) for leaf in codec.layout.leaves],
         {"illegal": ((0 if codec.continuous else codec.size,), bool)},
-        action=((codec.size,), np.float32) if codec.continuous else ((), np.int32),
+        action=((), np.int32) if codec.actions.is_index else ((codec.size,), np.float32),
         frame_stack=settings.frame_stack,
         chroma=[leaf.chroma for leaf in codec.layout.leaves],
         device=device if settings.replay_on_device else None,

@@ -11,10 +11,11 @@ from gymnasium import spaces
 
 from backtrail.agents import building
 from backtrail.agents.arguments import Model, OnePart, SomeParts, as_explorer, planners_in_use
+from backtrail.agents.branching import BranchingLearner, require_branching
 from backtrail.agents.building import Blueprint
 from backtrail.agents.q_agent import QAgent
 from backtrail.agents.q_rules import resolve_q
-from backtrail.base.actions import DiscreteActions
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.explorers import ConstantEpsilonGreedy, Greedy
 from backtrail.learners.gradient_step import OwnScheduler
@@ -28,6 +29,7 @@ from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.q_actor import QActor
 from backtrail.loops.valuing import ActingValues
+from backtrail.nn.branches import Branches
 from backtrail.nn.network import Network
 from backtrail.nn.noise import Noise
 from backtrail.ops.td import illegal_excess, select
@@ -195,21 +197,22 @@ class DqnLearner(QLearner):
         total = sum(auxiliary.values(), batch.mean(losses))
 
         q = online.distribution.of(action).mean()
-        td_error = q - returns.mean()
-        statistics = dict(average_q=batch.unweighted_mean(q), td_error_abs=batch.unweighted_mean(abs(td_error)))
-        statistics |= dict(auxiliary, average_loss=total)
-        return Loss(total, statistics, td_error, priority, values.online.embedding, output, target)
+        return self.reported(total, auxiliary, values, q, q - returns.mean(), priority, target)
 
 
 def build_q(plan: Blueprint) -> OffPolicyLoop:
-    settings, space = plan.settings, plan.action_space
-    if not DiscreteActions.suits(space):
-        kind = "is continuous. Use SAC, TD3 or PPO" if isinstance(space, spaces.Box) else "is not. Flatten it"
-        raise UsageError(f"Q-learning needs a Discrete action space, and {space} {kind}.")
-    codec, chosen = Codec(building.layout_for(plan), space), plan.parts()
+    settings, actions = plan.settings, ActionLayout(plan.action_space, plan.settings.joint_actions)
+    if len(actions.numbers):
+        kind = "has a continuous part. Use SAC or PPO" if actions.choices else "is continuous. Use SAC, TD3 or PPO"
+        raise UsageError(f"Q-learning needs a Discrete action space, and {actions.space} {kind}.")
+    codec, chosen = Codec(building.layout_for(plan), actions), plan.parts()
     chosen |= dict(head=chosen["head"] or [Scalar()], target=chosen["target"] or [NStep()])
     chosen["planner"] = planners_in_use(chosen["planner"], settings)
     parts, (head,), (target,) = Parts(chosen, settings.seed), chosen["head"], chosen["target"]
+    make_learner: Any = DqnLearner
+    if actions.in_parts:
+        require_branching(settings, head, target, actions.combinations)
+        make_learner = functools.partial(BranchingLearner, branches=Branches(actions).to(plan.device))
 
     network = _network(plan, codec, head)
     valuation = Valuation(head, settings, network.units)
@@ -217,7 +220,7 @@ def build_q(plan: Blueprint) -> OffPolicyLoop:
     basics = building.learner_basics(plan, context, parts)
 
     augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
-    learner = DqnLearner(*basics, valuation, target, augmentation, parts.streams["learner"])
+    learner = make_learner(*basics, valuation, target, augmentation, parts.streams["learner"])
 
     replay = building.episodic_replay(plan, network, codec, parts)
     explorers = dict(greedy=Greedy(), stochastic=ConstantEpsilonGreedy(STOCHASTIC_EPSILON))
@@ -243,7 +246,7 @@ def _network(plan: Blueprint, codec: Codec, head: Head) -> Network:
         codec.layout,
         make_head=lambda size, noise: head.layer(size, n_actions, settings.dueling, noise),
         read=functools.partial(_read, head, n_actions),
-        previous_actions=n_actions if settings.recurrence.previous_inputs else 0,
+        previous_actions=n_actions if settings.recurrence.previous_inputs and codec.actions.is_index else 0,
         skip=settings.recurrence.skip,
         hidden_layer=settings.recurrence.hidden_layer,
         noisy_sigma=settings.noisy_sigma if settings.noisy else None,

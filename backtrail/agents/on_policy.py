@@ -10,7 +10,7 @@ from gymnasium import spaces
 from backtrail.agents import building
 from backtrail.agents.arguments import Model
 from backtrail.agents.base import Agent
-from backtrail.base.actions import DiscreteActions
+from backtrail.base.actions import ActionLayout
 from backtrail.base.checks import require_fit
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
@@ -25,6 +25,7 @@ from backtrail.loops.on_policy import OnPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.policy_actor import PolicyActor, PolicyReader
 from backtrail.loops.rollout import Rollout
+from backtrail.nn.branches import Branches
 from backtrail.nn.heads import LinearHead
 from backtrail.nn.initialization import initialize
 from backtrail.nn.network import ComposedNetwork, Network
@@ -89,18 +90,18 @@ def build_on_policy(
     make_rollout: Callable[[int, int], Rollout],
 ) -> OnPolicyLoop:
     """`make_extras` also gets the number of spreads to learn: 0 for discrete actions, or if the network has its own."""
-    settings, space = plan.settings, plan.action_space
-    if not (DiscreteActions.suits(space) or isinstance(space, spaces.Box)):
-        raise UsageError(f"{agent} needs Discrete or Box actions, not {space}. Flatten them in a wrapper.")
+    settings = plan.settings
+    actions = ActionLayout(plan.action_space, settings.joint_actions, settings.unbounded_from)
     if "explorer" in plan.choices:
         raise UsageError(f"{agent} explores by sampling its policy. Leave explorer out, and see beta.")
-    codec, parts = Codec(building.layout_for(plan), space, settings.unbounded_from), Parts(plan.parts(), settings.seed)
+    codec, parts = Codec(building.layout_for(plan), actions), Parts(plan.parts(), settings.seed)
     layout, size, reader = codec.layout, codec.size, PolicyReader(codec)
     network = building.build_network(
-        plan, layout, lambda width, _: LinearHead(width, size), reader, previous_actions=0 if codec.continuous else size
+        plan, layout, lambda width, _: LinearHead(width, size), reader, previous_actions=size if actions.is_index else 0
     )
     with SeededWeights(derive_seed(settings.seed, "baseline")):
-        extras = make_extras(network, layout, size if codec.continuous and not reader.has_spread else 0).to(plan.device)
+        extras = make_extras(network, layout, 0 if reader.has_spread else len(actions.numbers)).to(plan.device)
+        extras.branches = Branches(actions).to(plan.device) if actions.in_parts else None
         if isinstance(network, ComposedNetwork):
             initialize(network, settings.initialization, settings.small_outputs)
         initialize(extras, settings.initialization, small_outputs=False)

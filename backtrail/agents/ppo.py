@@ -135,7 +135,7 @@ class PpoLearner(ActorCriticLearner):
 
 
 class PPO(OnPolicyAgent):
-    """Proximal policy optimisation, for a discrete or a Box `action_space`. It takes every one of its `settings`.
+    """Proximal policy optimisation, for any `action_space`. It takes every one of its `settings`.
 
     Every `update_interval` steps, it goes through them `epochs` times in minibatches. `observation_space`, `preset`,
     `model`, `optimizer`, `lr_scheduler` and the parts are as for `REINFORCE`.

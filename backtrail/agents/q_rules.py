@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from backtrail.agents.q_papers import R2D2_TARGET_UPDATES, paper_tables
+from backtrail.base.actions import MOST_COMBINATIONS
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Schedule
 from backtrail.settings.planning import planner_defaults, require_planners_own, with_planner_named
@@ -48,6 +49,7 @@ def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Ma
         _with_parts,
         lambda found: _with_short_returns(found, task),
         lambda found: planner_defaults(found, preset),
+        lambda found: _with_branches(found, task),
         lambda found: _with_recurrence(found, preset),
     )
     _require_agreement(found)
@@ -91,6 +93,14 @@ def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
     n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
     if not task.is_atari and (callable(n_step) or n_step < SHORTEST_WITH_GAPS):
         yield Table("with a shorter n_step", {"advantage_learning": 0.0})
+
+
+def _with_branches(found: Resolved, task: Task) -> Iterator[Table]:
+    if task.combinations > found.settings.joint_actions:
+        if found.settings.memory_weight and task.combinations <= MOST_COMBINATIONS:
+            yield Table("with a planner", {"joint_actions": MOST_COMBINATIONS})
+        else:
+            yield Table("with branching", {"advantage_learning": 0.0, "priorities.initial": "max"})
 
 
 def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:

@@ -241,7 +241,7 @@ def build_reinforce(plan: Blueprint) -> OnPolicyLoop:
 
 
 class REINFORCE(OnPolicyAgent):
-    """The Monte Carlo policy gradient, for a discrete or a Box `action_space`. It takes every one of its `settings`.
+    """The Monte Carlo policy gradient, for any `action_space`. It takes every one of its `settings`.
 
     It updates once every environment has ended its share of episodes, on all the steps since the last update.
     `observation_space`, `preset`, `model`, `optimizer` and `lr_scheduler` are as for `DQN`, and so are the parts

@@ -20,6 +20,7 @@ from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.squashed_actor import Sampling
 from backtrail.nn.critics import Temperature
 from backtrail.ops import select, squashed_gaussian
+from backtrail.ops.policy import log_softmax_over
 from backtrail.settings.critics import SacSettings
 from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
 
@@ -67,7 +68,7 @@ class SacLearner(CriticLearner):
         with torch.no_grad():
             output, later = network.head(embed(network, x.next_obs)), embed(target, x.next_obs)
             if network.squashes:
-                action, log_prob = squashed_gaussian(output, x.noise[1])
+                action, log_prob = self._drawn(output, x.noise[1], x.next_legal)
                 next_value = target.critics(later, action).amin(0) - alpha * log_prob
             else:
                 next_q, next_entropy = _expected(output, target.critics(later).amin(0), x.next_legal)
@@ -77,7 +78,7 @@ class SacLearner(CriticLearner):
         output = network.head(embedding.detach())
         if network.squashes:
             q = network.critics(embedding, x.action)
-            action, log_prob = squashed_gaussian(output, x.noise[0])
+            action, log_prob = self._drawn(output, x.noise[0], x.legal)
             with held_fixed(network.critics):
                 policy_q, entropy = network.critics(embedding.detach(), action).min(0).values, -log_prob
         else:
@@ -91,8 +92,17 @@ class SacLearner(CriticLearner):
         values = CriticValues(embedding[None], q)
         return self.with_critic_loss(x, values, next_value, policy_loss + temperature_loss, **logged)
 
+    def _drawn(self, output: Tensor, noise: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
+        """An action of the policy, and its log-probability."""
+        branches = self.network.branches
+        return squashed_gaussian(output, noise) if branches is None else branches.soft_action(output, noise, legal)
+
     def _entropy_target(self, x: Transitions, output: Tensor) -> Tensor | float:
         wanted = self.settings.entropy_target
+        if (branches := self.network.branches) is not None:
+            most, numbers = branches.legal(x.legal).sum(-1).clamp(min=1).log().sum(-1), branches.n_numbers
+            usual = self.settings.entropy_share * most - numbers
+            return usual if wanted is None else (most + numbers * math.log(2)).clamp(max=wanted)
         if self.network.squashes:
             return -x.action.shape[1] if wanted is None else wanted
         most = (torch.ones_like(output) if x.legal is None else x.legal).sum(1).clamp(min=1).log()
@@ -101,14 +111,15 @@ class SacLearner(CriticLearner):
 
 def _expected(logits: Tensor, q: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean of `q` [B, A] under the policy over the `legal` actions, and that policy's entropy."""
-    log_p = (logits if legal is None else logits.masked_fill(~legal, -1e9)).log_softmax(1)
+    log_p = log_softmax_over(logits, legal)
     p = log_p.exp()
     return (p * q).sum(1), -(p * log_p).sum(1)
 
 
 def build_sac(plan: Blueprint) -> OffPolicyLoop:
     settings, codec = plan.settings, codec_for(plan, "SAC", takes_discrete=True)
-    least, most = (-math.inf, codec.size * math.log(2)) if codec.continuous else (0, math.log(codec.size))
+    numbers = len(codec.actions.numbers)
+    least, most = -math.inf if numbers else 0, math.log(codec.actions.combinations) + numbers * math.log(2)
     if settings.entropy_target is not None and not least < settings.entropy_target < most:
         raise UsageError(
             f"No policy over {plan.action_space} can keep to entropy_target={settings.entropy_target}. Give a number "
@@ -117,12 +128,11 @@ def build_sac(plan: Blueprint) -> OffPolicyLoop:
     if codec.continuous and settings.entropy_share != SacSettings.entropy_share:
         raise UsageError("entropy_share is for discrete actions. For a Box, give entropy_target.")
     temperature = Temperature(settings.initial_temperature, settings.learn_temperature)
-    outputs = 2 * codec.size if codec.continuous else codec.size
-    return build_loop(plan, codec, SacLearner, outputs, Sampling(), temperature=temperature)
+    return build_loop(plan, codec, SacLearner, codec.size + numbers, Sampling(), temperature=temperature)
 
 
 class SAC(TwoCriticAgent):
-    """Soft actor-critic for an `observation_space` and a bounded Box or a discrete `action_space`.
+    """Soft actor-critic for an `observation_space` and any `action_space` whose Boxes are bounded.
 
     It takes every one of its `settings`, and the parts `sampler`, `augment`, `auxiliary`, `periodic`, `reward`,
     `columns` and `relabel`. `preset`, `optimizer` and `lr_scheduler` are as for `DQN`. `model` is a built-in torso's

@@ -13,7 +13,7 @@ from torch import nn
 from backtrail.agents import building
 from backtrail.agents.arguments import Model, as_explorer
 from backtrail.agents.off_policy import OffPolicyAgent
-from backtrail.base.actions import UNBOUNDED_FROM, DiscreteActions
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.seeding import derive_seed
 from backtrail.envs.normalisers import reward_unit
@@ -25,7 +25,8 @@ from backtrail.loops.codec import Codec
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.squashed_actor import SquashedActor
-from backtrail.nn.critics import Critics, perceptron
+from backtrail.nn.branches import Branches
+from backtrail.nn.critics import Critics, CriticsInParts, perceptron
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.heads import start_as_published
 from backtrail.nn.initialization import initialize
@@ -79,13 +80,12 @@ def tables_for(
 
 
 def codec_for(plan: building.Blueprint, agent: str, takes_discrete: bool) -> Codec:
-    space, is_discrete = plan.action_space, DiscreteActions.suits(plan.action_space)
-    if not (isinstance(space, spaces.Box) or (is_discrete and takes_discrete)):
-        kinds = "Box or Discrete" if takes_discrete else "Box"
-        fix = "Use SAC or DQN" if is_discrete else "Flatten them in a wrapper"
-        raise UsageError(f"{agent} needs {kinds} actions, not {space}. {fix}.")
-    codec = Codec(building.layout_for(plan), space, UNBOUNDED_FROM)
-    if codec.continuous and not codec.box.bounded.all():
+    actions = ActionLayout(space := plan.action_space, plan.settings.joint_actions if takes_discrete else 0)
+    if actions.choices and not takes_discrete:
+        other = "PPO" if len(actions.numbers) else "DQN"
+        raise UsageError(f"{agent} needs Box actions, not {space}. Use SAC or {other}.")
+    codec = Codec(building.layout_for(plan), actions)
+    if not actions.bounded.all():
         raise UsageError(
             f"{agent} squashes actions to their bounds, and {space} lacks some. Give the space finite bounds (take "
             "off any ClipAction wrapper), or use PPO."
@@ -109,9 +109,10 @@ def build_loop(
     augmentation = building.augmentation_of(parts, codec.layout, network, settings.optimization.fast_paths)
     is_warming_up = functools.partial(_is_warming_up, settings.replay_start_size, basics[1])
     training = as_explorer(plan.choices["explorer"], codec.continuous) if "explorer" in plan.choices else stochastic
-    if isinstance(training, AdditiveGaussian) and np.shape(training.scale) not in ((), (1,), (codec.size,)):
+    numbers = codec.actions.numbers.shape
+    if isinstance(training, AdditiveGaussian) and np.shape(training.scale) not in ((), (1,), numbers):
         raise UsageError(
-            f"The explorer's scale must be one number, or a flat list of {codec.size}: one for each dimension."
+            f"The explorer's scale must be one number, or a flat list of {numbers[0]}: one for each dimension."
         )
     return OffPolicyLoop(
         settings=settings,
@@ -146,15 +147,21 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
         bare_features=is_bare or (model == "nature" and len(widths) == 1),
     )
     inputs, values = (network.embedding_size + codec.size, 1) if codec.continuous else (network.embedding_size, outputs)
+    kind: Any = Critics
+    network.branches = None
+    if (actions := codec.actions).in_parts:
+        network.branches = Branches(actions).to(plan.device)
+        inputs, values = network.embedding_size + len(actions.numbers), 1 + actions.places.size
+        kind = functools.partial(CriticsInParts, network.branches)
     with SeededWeights(derive_seed(settings.seed, "critics")):
-        critics = Critics(perceptron(inputs, widths, values, settings.layer_norm) for _ in range(2))
+        critics = kind(perceptron(inputs, widths, values, settings.layer_norm) for _ in range(2))
         if not settings.small_outputs:
             start_as_published(critics)
         for module in (network, *critics):
             initialize(module, settings.initialization, settings.small_outputs)
     for name, module in dict(critics=critics, **modules).items():
         network.add_module(name, module.to(plan.device))
-    network.squashes = codec.continuous
+    network.squashes = not actions.is_index
     return network
 
 
@@ -181,13 +188,15 @@ class TwoCriticAgent(OffPolicyAgent):
     @torch.no_grad()
     def critic_values(self, batch_obs: object, actions: ArrayLike) -> np.ndarray:
         """Both critics' values [2, B] of the environment's `actions` at `batch_obs`, in reward units."""
-        codec, actions = self.loop.codec, np.asarray(actions)
-        obs = codec.seen(batch_obs, None, self.t).obs
-        if actions.shape != (shape := (len(obs[0]), *self.action_space.shape)):
-            raise UsageError(f"actions have shape {actions.shape}, where {shape} is needed: one for each observation.")
+        obs, taken = (
+            self.loop.codec.seen(batch_obs, None, self.t).obs,
+            self.actions.from_env(actions, check_boxes=False),
+        )
+        if len(taken) != len(obs[0]):
+            raise UsageError(f"There are {len(taken)} actions for {len(obs[0])} observations. Give one for each.")
         embedding = embed(self.network, tuple(upload(x, self.device) for x in obs))
-        if codec.continuous:
-            q = to_host(self.network.critics(embedding, upload(codec.box.from_env(actions), self.device)))
+        if self.network.squashes:
+            q = to_host(self.network.critics(embedding, upload(taken, self.device)))
         else:
-            q = to_host(self.network.critics(embedding))[:, np.arange(len(actions)), codec.actions.to_index(actions)]
+            q = to_host(self.network.critics(embedding))[:, np.arange(len(taken)), taken]
         return q * self.network.units.reward_scale * reward_unit(self)

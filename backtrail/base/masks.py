@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from backtrail.base.actions import DiscreteActions, flat_flags
+from backtrail.base.actions import MOST_COMBINATIONS, ActionLayout, flat_flags, rows_of_masks
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import MASK_KEY
 
@@ -14,26 +14,28 @@ from backtrail.base.observations import MASK_KEY
 def intersection(space: Any, masks: Iterable[Any]) -> Any:
     """One environment's `masks` for the action `space` as one, or None. Each may be None."""
     given = [mask for mask in masks if mask is not None]
-    if len(given) < 2 or not DiscreteActions.suits(space):
+    if len(given) < 2:
         return next(iter(given), None)
-    rows = [_flags(mask) for mask in given]
+    rows = [flat_flags(mask, space) for mask in given]
     if len({len(row) for row in rows}) > 1:  # one may have a flag for each combination, and another for each value
-        rows = [DiscreteActions(space).mask([row], 1)[0] for row in rows]
+        layout = ActionLayout(space, MOST_COMBINATIONS)
+        return layout.as_given(layout.allowed_by([[row] for row in rows], 1))[0]
     return functools.reduce(np.logical_and, rows)
 
 
-def masks_in(info: Mapping[str, Any]) -> np.ndarray | None:
-    """The masks in a vector environment's info. Every action is legal in an environment that gave none."""
+def masks_in(info: Mapping[str, Any], space: Any) -> np.ndarray | None:
+    """The masks for the action `space` in a vector environment's info. All is legal in one that gave none."""
     column = info.get(MASK_KEY)
     if column is None:
         return None
-    _refuse_dict(column)
-    column = np.asarray(column)
+    column = np.asarray(rows_of_masks(column) if isinstance(column, Mapping) else column)
+    if not len(column):  # dicts that name no part
+        return None
     given = np.array(info.get(f"_{MASK_KEY}", np.ones(len(column))), bool)
     rows = column[given]
     if column.dtype == object:
         given &= [row is not None for row in column]
-        flags = [flat_flags(row) for row in column[given]]
+        flags = [flat_flags(row, space) for row in column[given]]
         if len({len(row) for row in flags}) > 1:
             raise UsageError("The environments' action masks differ in length. Give a flag for each action, always.")
         rows = np.array(flags)
@@ -42,13 +44,3 @@ def masks_in(info: Mapping[str, Any]) -> np.ndarray | None:
     masks = np.ones((len(given), *rows.shape[1:]), bool)
     masks[given] = rows
     return masks
-
-
-def _flags(mask: Any) -> np.ndarray:
-    _refuse_dict(mask)
-    return flat_flags(mask)
-
-
-def _refuse_dict(mask: Any) -> None:
-    if isinstance(mask, dict):
-        raise UsageError(f'info["{MASK_KEY}"] is a dict. Give an array with a flag for each action.')

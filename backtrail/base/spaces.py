@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,11 +102,22 @@ def is_atari_screen(space: spaces.Space) -> bool:
     return getattr(space, "from_atari", isinstance(space, ColourStack))
 
 
-def rows_of(batch: Any, rows: Any) -> Any:
+def rows_of(batch: Any, count: int) -> list[Any]:
+    """Gymnasium's batched form as a list with an entry for each environment."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row)) for row in zip(*(rows_of(part, count) for part in batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*(rows_of(part, count) for part in batch)))
+    if len(batch) != count:
+        raise UsageError(f"A batch has {len(batch)} entries where there are {count} environments. Give one for each.")
+    return batch.tolist() if isinstance(batch, np.ndarray) and batch.ndim == 1 else list(batch)
+
+
+def indexed(batch: Any, rows: Any) -> Any:
     """Gymnasium's batched form, indexed by `rows` in each of its arrays."""
     if isinstance(batch, dict):
-        return {key: rows_of(part, rows) for key, part in batch.items()}
-    return tuple(rows_of(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
+        return {key: indexed(part, rows) for key, part in batch.items()}
+    return tuple(indexed(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
 
 
 def with_rows(batch: Any, which: np.ndarray, rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """The one vector interface: Gymnasium's, with autoreset disabled."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from backtrail.base.actions import DiscreteActions
+from backtrail.base.actions import MOST_COMBINATIONS, NESTS, ActionLayout
 from backtrail.base.errors import ProtocolError, UsageError
 from backtrail.base.observations import MASK_KEY
 from backtrail.base.seeding import derive_seed
@@ -100,20 +101,24 @@ class Envs(VectorEnv):
     def record_spec(self) -> tuple[tuple[int, ...], Any]:
         """The shape and dtype in which a checkpoint keeps one environment's action."""
         space = self.single_action_space
+        if isinstance(space, NESTS):
+            return self._layout.low.shape, np.float64
         return space.shape or (), np.int32 if isinstance(space, spaces.Discrete) else space.dtype
 
     def to_record(self, actions: Any) -> np.ndarray:
-        return actions
+        return self._layout.to_rows(actions) if isinstance(self.single_action_space, NESTS) else actions
 
     def from_record(self, record: np.ndarray, obs: Any, mask: np.ndarray | None) -> Any:
         """The recorded actions, with a legal one in place of each that is illegal now."""
         masks = [x for x in (mask, obs.get(MASK_KEY) if isinstance(obs, dict) else None) if x is not None]
-        if not masks:
+        if not (masks or isinstance(self.single_action_space, NESTS)):
             return record.copy()
-        actions = DiscreteActions(self.single_action_space)
-        legal = actions.allowed_by(masks, self.num_envs)
-        index = actions.to_index(record)
-        return actions.to_env(np.where(legal[np.arange(len(index)), index], index, legal.argmax(1)))
+        layout, rows = self._layout, record.reshape(self.num_envs, -1)
+        return layout.from_rows(layout.made_legal(rows, layout.allowed_by(masks, self.num_envs)) if masks else rows)
+
+    @functools.cached_property
+    def _layout(self) -> ActionLayout:
+        return ActionLayout(self.single_action_space, MOST_COMBINATIONS)
 
     def _checked(self, actions: Any) -> Any:
         space = self.single_action_space

@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from backtrail.base.actions import DiscreteActions
 from backtrail.base.errors import UsageError
 from backtrail.envs.atari import AtariEnvs, SingleGame
 from backtrail.envs.emulators import vector_emulator
@@ -22,13 +21,11 @@ class Camera:
     """Shows what the environment renders or, if it renders nothing, its observation."""
 
     def __init__(self, envs: Any) -> None:
-        self.envs, space = envs, envs.single_action_space
+        self.envs = envs
         inner = getattr(envs, "envs", None)
         self._env: Any = getattr(inner[0], "unwrapped", inner[0]) if isinstance(inner, list) else None
-        self.action_names = DiscreteActions(space).names() if DiscreteActions.suits(space) else []
         meanings = self._env.get_action_meanings() if envs.is_atari and self._env is not None else []
-        if len(meanings) == len(self.action_names):
-            self.action_names = [name.lower() for name in meanings]
+        self.action_names = [name.lower() for name in meanings]  # if the environment has names for them
 
     def reset(self, seed: int) -> None:
         """Follow the environment, for a camera that has a copy of its own."""

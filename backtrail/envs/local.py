@@ -8,7 +8,9 @@ import numpy as np
 from ale_py.env import AtariEnv
 from gymnasium import spaces
 
+from backtrail.base.actions import NESTS
 from backtrail.base.errors import UsageError
+from backtrail.base.spaces import rows_of
 from backtrail.compat.minigrid import is_minigrid
 from backtrail.compat.old_gym import CurrentApi, layers_of
 from backtrail.envs.base import Envs, Info, Seeds, Step
@@ -75,6 +77,8 @@ class GymEnvs(Envs):
         return self._envs[0].observation_space, self._envs[0].action_space
 
     def _split(self, actions: Any) -> Any:
+        if isinstance(self.single_action_space, NESTS) and not isinstance(actions, list):
+            return rows_of(actions, self.num_envs)
         return actions.tolist() if isinstance(self.single_action_space, spaces.Discrete) else actions
 
     def _join(self, rows: list[Any]) -> Any:

@@ -73,11 +73,11 @@ class ReadyEnvs(Envs):
 
     def _with_masks(self, info: Info) -> Info:
         """With one mask for each environment, if any has one, that allows only what all its sources do."""
-        masks, columns = masks_in(info), [*masks_of(self._masking), *self._masks_of_copies()]
+        masks, columns = masks_in(info, self.single_action_space), [*masks_of(self._masking), *self._masks_of_copies()]
         if columns:
             rows = zip(*columns, [None] * self.num_envs if masks is None else masks)
             joint = [intersection(self.single_action_space, row) for row in rows]
-            masks = masks_in({MASK_KEY: objects(joint, range(self.num_envs), self.num_envs)})
+            masks = masks_in({MASK_KEY: objects(joint, range(self.num_envs), self.num_envs)}, self.single_action_space)
         return _with_mask(info, masks)
 
     def _send(self, actions: Any) -> None:
@@ -92,7 +92,7 @@ class ReadyEnvs(Envs):
         if self.mode is AutoresetMode.SAME_STEP and ended.any():
             obs = with_rows(obs, ended, info["final_obs"])
             final = info.get("final_info", {})  # any other mask already belongs to the next episode
-            info = _overlay(_unmasked(info, ended), _with_mask(final, masks_in(final)), ended)
+            info = _overlay(_unmasked(info, ended), _with_mask(final, masks_in(final, self.single_action_space)), ended)
         return obs, np.array(reward, np.float64), terminated, truncated, info
 
 

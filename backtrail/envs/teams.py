@@ -11,7 +11,7 @@ from gymnasium import spaces
 from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import MASK_KEY
-from backtrail.base.spaces import TeamSpaces
+from backtrail.base.spaces import TeamSpaces, rows_of
 from backtrail.compat.pettingzoo import TeamStep
 from backtrail.envs.local import GymEnvs, stack
 
@@ -30,6 +30,11 @@ class TeamBatcher:
     def __init__(self, observation_spaces: TeamSpaces, action_spaces: TeamSpaces) -> None:
         self.spaces = observation_spaces
         self.actions = {name: ActionLayout(space) for name, space in action_spaces.items()}
+        if unbounded := [layout.space for layout in self.actions.values() if not layout.bounded.all()]:
+            raise UsageError(
+                f"A team's Boxes of actions need finite bounds, and {unbounded[0]} lacks some. The largest number of a "
+                "type counts as no bound. Give the true bounds, or wrap the environment."
+            )
         self._blanks = {name: _blank(space) for name, space in observation_spaces.items()}
         self._blank_state = None if self.spaces.state is None else _blank(self.spaces.state)
 
@@ -66,7 +71,9 @@ class TeamBatcher:
         if any(mask is not None for mask in masks):
             layout = self.actions[name]
             free = np.ones(layout.size, bool)
-            flat = [layout.flat_mask(mask) if flag and mask is not None else free for mask, flag in zip(masks, there)]
+            flat = [
+                layout.mask([mask], 1)[0] if flag and mask is not None else free for mask, flag in zip(masks, there)
+            ]
             batch.legal[name] = np.array(flat) & batch.legal.get(name, True)
 
     def split(self, actions: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
@@ -86,7 +93,6 @@ class TeamEnvs(GymEnvs):
         self.team_spaces = self.envs[0].observation_space, self.envs[0].action_space
         self.agent_names = tuple(self.team_spaces[0])
         self._batcher = TeamBatcher(*self.team_spaces)
-        self._parts = [(name, part) for name, layout in self._batcher.actions.items() for part in layout.parts]
         return spaces.Dict(list(self.team_spaces[0].items())), spaces.Dict(list(self.team_spaces[1].items()))
 
     def _split(self, actions: Any) -> Any:
@@ -100,36 +106,17 @@ class TeamEnvs(GymEnvs):
         return self._batcher.join(rows)
 
     def record_spec(self) -> tuple[tuple[int, ...], Any]:
-        return (sum(int(np.prod(part.space.shape)) for _, part in self._parts),), np.float64
+        return (sum(len(layout.low) for layout in self._batcher.actions.values()),), np.float64
 
     def to_record(self, actions: Any) -> np.ndarray:
-        return np.hstack([part.of(actions[name]).reshape(self.num_envs, -1) for name, part in self._parts])
+        return np.hstack([layout.to_rows(actions[name]) for name, layout in self._batcher.actions.items()])
 
     def from_record(self, record: np.ndarray, obs: Any, mask: np.ndarray | None) -> Any:
-        values: dict[Any, list[np.ndarray]] = {name: [] for name in self.agent_names}
-        for name, part in self._parts:
-            space = part.space
-            value, record = np.hsplit(record, [int(np.prod(space.shape))])
-            value = value.astype(space.dtype)
-            for index, choice in enumerate(part.choices if name in obs.legal else ()):
-                first, legal = part.start[index], obs.legal[name][:, choice]
-                allowed = legal[np.arange(self.num_envs), value[:, index] - first]
-                value[:, index] = np.where(allowed, value[:, index], legal.argmax(1) + first)
-            if not part.choices:
-                value = np.clip(value, space.low.ravel(), space.high.ravel())
-            values[name].append(value.reshape(self.num_envs, *space.shape))
-        return {name: self._batcher.actions[name].nest(parts) for name, parts in values.items()}
-
-
-def rows_of(batch: Any, count: int) -> list[Any]:
-    """Gymnasium's batched form as a list with an entry for each environment."""
-    if isinstance(batch, Mapping):
-        return [dict(zip(batch, row)) for row in zip(*(rows_of(part, count) for part in batch.values()))]
-    if isinstance(batch, tuple):
-        return list(zip(*(rows_of(part, count) for part in batch)))
-    if len(batch) != count:
-        raise UsageError(f"A batch has {len(batch)} entries where there are {count} environments. Give one for each.")
-    return batch.tolist() if isinstance(batch, np.ndarray) and batch.ndim == 1 else list(batch)
+        actions = {}
+        for name, layout in self._batcher.actions.items():
+            rows, record = np.hsplit(record, [len(layout.low)])
+            actions[name] = layout.from_rows(layout.made_legal(rows, obs.legal[name]) if name in obs.legal else rows)
+        return actions
 
 
 def _blank(space: spaces.Space) -> Any:

@@ -66,6 +66,8 @@ class CriticLearner(Learner):
         returns, discount, later = batch.n_step_returns()
         action = batch.action[0]
         shape = (2, *action.shape) if action.ndim == 2 else (0,)
+        if self.network.branches is not None:
+            shape = (*shape[:-1], self.network.branches.n_numbers)
         next_legal = batch.legal(later)
         return Transitions(
             batch=batch,

@@ -15,6 +15,7 @@ from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Learner, LearnerParts
 from backtrail.learners.episodes import Episodes, Minibatch, PolicyBatch, PolicyValues
 from backtrail.learners.gradient_step import GradientStep
+from backtrail.nn.branches import Branches
 from backtrail.nn.device import narrowed, upload
 from backtrail.nn.modes import RolloutStatistics, by_running_statistics, training_mode
 from backtrail.nn.network import Network
@@ -28,6 +29,7 @@ class PolicyExtras(nn.Module):
     def __init__(self, action_size: int, first_std: float = 0.6) -> None:
         super().__init__()
         self.log_std = nn.Parameter(torch.full((action_size,), math.log(first_std))) if action_size else None
+        self.branches: Branches | None = None  # for actions in parts
 
     def mean_and_log_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """Of a Gaussian policy. A network that returns a distribution brings its own spread."""
@@ -37,6 +39,8 @@ class PolicyExtras(nn.Module):
         return mean, log_std
 
     def log_prob_and_entropy(self, output: Tensor, action: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
+        if self.branches is not None:
+            return self.branches.log_prob_and_entropy(output, self.log_std, action, legal)
         if action.is_floating_point():
             return gaussian(*self.mean_and_log_std(output), action)
         return categorical(output, action, legal)

@@ -61,6 +61,22 @@ class QLearner(Learner):
             tensors.states, tensors.window = self._windows(batch, augmentation)
         return tensors
 
+    def reported(
+        self,
+        total: Tensor,
+        auxiliary: dict[str, Tensor],
+        values: Values,
+        q: Tensor,
+        td_error: Tensor,
+        priority: Tensor,
+        target: Distribution,
+    ) -> Loss:
+        """The `total` loss with its statistics. `q` are the values of the actions taken."""
+        batch, online = values.batch, values.online
+        statistics = dict(average_q=batch.unweighted_mean(q), td_error_abs=batch.unweighted_mean(abs(td_error)))
+        statistics |= dict(auxiliary, average_loss=total)
+        return Loss(total, statistics, td_error, priority, online.embedding, online.output, target)
+
     def _windows(self, batch: Batch, augmentation: Augmentation) -> Any:
         network = self.network
         network.set_training(False)

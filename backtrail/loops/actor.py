@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backtrail.base.actions import ActionLayout
 from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful, StateOf
 from backtrail.compat.pfrl import PfrlExplorer
 from backtrail.explorers.base import Decision, Explorer
+from backtrail.explorers.discrete import Boltzmann
 from backtrail.loops.autoreset import Autoreset
+from backtrail.loops.choosing import choose
 from backtrail.nn.device import upload
 from backtrail.nn.network import AnyArray, Network
 
@@ -27,6 +30,7 @@ class Actor(Stateful):
     }
     decision: Decision  # the last
     no_action = -1
+    in_parts: ActionLayout | None = None  # the actions, if they have a choice and something more
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Actor(Stateful):
         with self.network.noise.drawn_from(None if self.policy == "greedy" else self.rng):
             output, embedding, self._next_state = self.look(obs)
         decision = self._decide(obs, output, embedding, mask, t)
-        action = self.explorer.decide(t, decision, self.rng) if decision.action is None else decision.action
+        action = self._explored(t, decision) if decision.action is None else decision.action
         self.decision = self._led(Decision(action, *decision[1:]))
         self.action = self.decision.action
         return self.decision
@@ -84,13 +88,26 @@ class Actor(Stateful):
 
     def reset(self, ended: np.ndarray) -> None:
         if ended.any():
-            self.explorer.reset(ended)
+            each = len(self.in_parts.choices) if self.in_parts and not self.explorer.continuous else 1
+            self.explorer.reset(ended.repeat(each))
             if self.network.state_size:
                 self.state = self.state.masked_fill(upload(ended, self.device)[:, None], 0)
                 self.last_action[ended], self.last_reward[ended] = self.no_action, 0
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
         """Its `action` may be None, for the explorer to choose."""
+        raise NotImplementedError
+
+    def _explored(self, t: int, decision: Decision) -> np.ndarray:
+        """An explorer serves the choices or the numbers, as its kind is. The policy itself draws the other kind."""
+        if (actions := self.in_parts) is None:
+            return self.explorer.decide(t, decision, self.rng)
+        chooser = Boltzmann() if self.explorer.continuous else self.explorer
+        picked = choose(actions, chooser, t, decision.values, decision.mask, self.rng)
+        return actions.flat(picked, self._numbers(t, decision, actions.numbers) if len(actions.numbers) else 0)
+
+    def _numbers(self, t: int, decision: Decision, places: np.ndarray | slice) -> np.ndarray:
+        """The continuous actions, which have these `places` in the flat vector."""
         raise NotImplementedError
 
     def _led(self, decision: Decision) -> Decision:

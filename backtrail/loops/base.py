@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import NonFiniteError, ProtocolError
 from backtrail.base.group import Group
 from backtrail.base.seeding import stream
@@ -96,7 +97,10 @@ class Loop(Stateful):
         self.parts.load_state_dict(files.get("parts", {}))
 
     def new_actor(self, lanes: int, rng: np.random.Generator, explorer: Explorer | None, policy: str) -> Actor:
-        return self.make_actor(lanes, rng, explorer or self.explorers[policy], policy)
+        actor = self.make_actor(lanes, rng, explorer or self.explorers[policy], policy)
+        if isinstance(actions := self.codec.actions, ActionLayout) and actions.in_parts:
+            actor.in_parts = actions
+        return actor
 
     def training_actor(self, lanes: int) -> Actor:
         if self.actor is None:

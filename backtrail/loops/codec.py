@@ -1,11 +1,10 @@
 """A single agent's observations and actions, between the environment's form and the network's."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from backtrail.base.actions import BoxActions, DiscreteActions
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
 from backtrail.explorers.base import Decision
@@ -14,23 +13,19 @@ from backtrail.replay.replay import Seen
 
 
 class Codec:
-    """The network's actions are indices, or `size` numbers on a scale where a bounded Box runs from −1 to 1."""
+    """The network's actions are indices or flat vectors, as `actions` says. `continuous` is None for mixed ones."""
 
-    def __init__(self, layout: ObservationLayout, action_space: Any, unbounded_from: float = math.inf) -> None:
-        self.layout, self.action_space = layout, action_space
-        self.actions = DiscreteActions(action_space) if DiscreteActions.suits(action_space) else None
-        self.size = self.actions.n if self.actions else math.prod(action_space.shape)
-        self.continuous = self.actions is None
-        if self.continuous:
-            self.box = BoxActions(action_space, unbounded_from)
-            self.centre, self.reach = self.box.centre, self.box.reach
+    def __init__(self, layout: ObservationLayout, actions: ActionLayout) -> None:
+        self.layout, self.actions, self.action_space = layout, actions, actions.space
+        self.size = actions.size
+        self.continuous = None if actions.choices and len(actions.numbers) else not actions.choices
 
     def seen(self, batch_obs: object, mask: object, t: int) -> Seen:
         obs = self.layout.encode(batch_obs, t)
         masks = [x for x in (mask, self.layout.mask_in(batch_obs)) if x is not None]
         if not masks:
             return Seen(obs, None)
-        if self.actions is None:
+        if self.continuous:
             raise UsageError(f"An action mask needs Discrete actions, not {self.action_space}. Leave it out.")
         return Seen(obs, self.actions.allowed_by(masks, len(obs[0])))
 
@@ -43,5 +38,5 @@ class Codec:
         mask = None if decision.mask is None else decision.mask.copy()
         return decision._replace(action=self.to_env(decision.action), mask=mask)
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        return (self.actions or self.box).to_env(action)
+    def to_env(self, action: np.ndarray) -> Any:
+        return self.actions.to_env(action)

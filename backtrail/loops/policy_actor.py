@@ -24,7 +24,7 @@ class PolicyActor(Actor):
 
     embedding: AnyArray  # of the last decision
 
-    def __init__(self, *arguments: Any, extras: PolicyExtras, continuous: bool) -> None:
+    def __init__(self, *arguments: Any, extras: PolicyExtras, continuous: bool | None) -> None:
         super().__init__(*arguments)
         self.extras, self.continuous = extras, continuous
 
@@ -34,16 +34,21 @@ class PolicyActor(Actor):
 
     def _decide(self, obs: Arrays, output: AnyArray, embedding: AnyArray, mask: np.ndarray | None, t: int) -> Decision:
         self.embedding = embedding
+        values = to_host(output)
         if not self.continuous:
-            logits = to_host(output)
-            return Decision(None, logits, logits, mask, None, output)
-        mean, log_std = self.extras.mean_and_log_std(upload(output, self.device))
-        action = means = to_host(mean)
+            return Decision(None, values, values, mask, None, output)
+        means = values if self.extras.log_std is not None else np.split(values, 2, 1)[0]
+        decision = Decision(None, means, means, None, None, output)
+        return decision._replace(action=self._numbers(t, decision, slice(None)))
+
+    def _numbers(self, t: int, decision: Decision, places: np.ndarray | slice) -> np.ndarray:
+        means = decision.values[:, places]
         if self.explorer.continuous:
-            action = self.explorer.select_actions(t, means, self.rng)
-        elif self.policy != "greedy":
-            action = means + to_host(log_std.exp()) * self.rng.standard_normal(means.shape, np.float32)
-        return Decision(action, means, means, None, None, output)
+            return self.explorer.select_actions(t, means, self.rng)
+        if self.policy == "greedy":
+            return means
+        _, log_std = self.extras.mean_and_log_std(upload(decision.output, self.device))
+        return means + to_host(log_std.exp()) * self.rng.standard_normal(means.shape, np.float32)
 
 
 class PolicyReader:
@@ -60,14 +65,14 @@ class PolicyReader:
         returned = returned.base_dist if isinstance(returned, distributions.Independent) else returned
         if isinstance(returned, distributions.Normal) and isinstance(self.space, spaces.Box):
             self.has_spread, mean = True, self._checked(returned.loc.flatten(1))
-            centre, reach = (mean.new_tensor(x).flatten() for x in (self.codec.centre, self.codec.reach))
+            centre, reach = (mean.new_tensor(x) for x in (self.codec.actions.centre, self.codec.actions.reach))
             return torch.cat([(mean - centre) / reach, (returned.scale.flatten(1) / reach).log()], 1)
-        if isinstance(returned, distributions.Categorical) and not isinstance(self.space, spaces.Box):
+        if isinstance(returned, distributions.Categorical) and self.codec.actions.is_index:
             return self._checked(returned.logits)
         if isinstance(returned, distributions.Distribution):
             raise UsageError(
                 f"Your model returns a {type(returned).__name__} for the actions {self.space}. Return a Categorical "
-                "for discrete ones, a Normal for a Box, or a tensor."
+                "for a single choice, a Normal for a Box, or a tensor."
             )
         return self._checked(getattr(returned, "q_values", returned))
 

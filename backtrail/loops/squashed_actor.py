@@ -8,8 +8,10 @@ import numpy as np
 from backtrail.base.errors import NonFiniteError
 from backtrail.base.observations import Arrays
 from backtrail.explorers.base import Decision, Explorer
+from backtrail.explorers.discrete import Greedy
 from backtrail.explorers.legal import best_legal
 from backtrail.loops.actor import Actor
+from backtrail.loops.choosing import choose
 from backtrail.loops.codec import Codec
 from backtrail.nn.device import to_host
 from backtrail.nn.network import AnyArray
@@ -38,12 +40,23 @@ class SquashedActor(Actor):
         values, continuous = to_host(output), self.codec.continuous
         if not np.isfinite(values).all():
             raise NonFiniteError(f"The policy's output is non-finite at step {t}. Lower lr, or check your model.")
-        values = np.tanh(values[:, : self.codec.size]) if continuous else values
+        actions, values = self.codec.actions, values[:, : self.codec.size].copy()
+        values[:, actions.numbers] = np.tanh(values[:, actions.numbers])
         decision = Decision(None, values, values, mask, None, output)
         if self.policy == "training" and self.is_warming_up(t):
             uniform = self.rng.uniform(-1, 1, values.shape).astype(np.float32)
+            if self.in_parts:
+                picked = choose(actions, Greedy(), t, uniform, mask, self.rng)
+                return decision._replace(action=actions.flat(picked, uniform[:, actions.numbers]))
             return decision._replace(action=uniform if continuous else best_legal(uniform, mask))
-        if not continuous:
-            return decision
-        action = values if self.policy == "greedy" else self.explorer.decide(t, decision, self.rng)
-        return decision._replace(action=np.clip(action, -1, 1, dtype=np.float32))
+        return decision._replace(action=self._numbers(t, decision, slice(None))) if continuous else decision
+
+    def _numbers(self, t: int, decision: Decision, places: np.ndarray | slice) -> np.ndarray:
+        numbers = decision.values[:, places]
+        if self.policy == "greedy":
+            return numbers
+        if self.in_parts:  # the explorer gets the numbers alone, and their output
+            flat, log_std = np.split(to_host(decision.output), [self.codec.size], 1)
+            decision = Decision(None, numbers, numbers, None, None, np.hstack([flat[:, places], log_std]))
+        explorer = self.explorer if self.explorer.continuous else Sampling()
+        return np.clip(explorer.decide(t, decision, self.rng), -1, 1, dtype=np.float32)

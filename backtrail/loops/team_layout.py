@@ -8,9 +8,9 @@ import numpy as np
 
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import Leaf, ObservationLayout
-from backtrail.base.spaces import TeamSpaces
+from backtrail.base.spaces import TeamSpaces, rows_of
 from backtrail.compat.pettingzoo import ACTING, GONE, TeamStep
-from backtrail.envs.teams import TeamBatcher, TeamObservation, rows_of
+from backtrail.envs.teams import TeamBatcher, TeamObservation
 from backtrail.explorers.base import Decision
 from backtrail.replay.replay import Seen
 
@@ -92,7 +92,7 @@ class TeamLayout:
         return decision._replace(action=self.to_env(decision.action))
 
     def to_env(self, action: np.ndarray) -> dict[Any, Any]:
-        return {name: layout.decode(action[:, i]) for i, (name, layout) in enumerate(zip(self.names, self.actions))}
+        return {name: layout.to_env(action[:, i]) for i, (name, layout) in enumerate(zip(self.names, self.actions))}
 
     def by_agent(self, name: str, values: Any, dtype: Any, lanes: int) -> np.ndarray:
         """[lanes, N] from dicts by agent name, or from an array. A flag for the whole team goes to every agent."""

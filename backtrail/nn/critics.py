@@ -1,10 +1,13 @@
 """The layers that SAC and TD3 put on a torso: a policy, two critics and a temperature."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from backtrail.nn.branches import Branches
 from backtrail.nn.heads import LinearHead
 
 
@@ -23,6 +26,25 @@ class Critics(nn.ModuleList):
         x = embedding if action is None else torch.cat([embedding, action], 1)
         q = torch.stack([critic(x) for critic in self])
         return q if action is None else q.squeeze(2)
+
+
+class CriticsInParts(Critics):
+    """For flat actions in parts: `Q = V(s, x) + Σ A(s, x, value of a choice)`, where x are the action's numbers.
+
+    That is linear in each choice's run, so a run of probabilities gives the exact mean over that choice.
+    """
+
+    branches: Branches
+
+    def __init__(self, branches: Branches, critics: Iterable[nn.Module]) -> None:
+        super().__init__(critics)
+        vars(self)["branches"] = branches  # not as a submodule, which would make it a third critic
+
+    def forward(self, embedding: Tensor, action: Any = None) -> Tensor:
+        exists = self.branches.exists
+        outputs = super().forward(torch.cat([embedding, self.branches.numbers(action)], -1))
+        centred = (self.branches.by_choice(action) - 1 / exists.sum(-1, keepdim=True)) * exists
+        return outputs[..., 0] + (outputs[..., 1:] * centred.flatten(-2)).sum(-1)
 
 
 class Temperature(nn.Module):

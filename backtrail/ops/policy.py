@@ -5,11 +5,16 @@ import torch
 from torch import Tensor
 
 
+def log_softmax_over(logits: Tensor, legal: Tensor | None = None) -> Tensor:
+    """The log-probabilities of `softmax(logits)` over the `legal` actions. The others' are very low, but finite."""
+    if legal is not None:
+        logits = logits.masked_fill(~legal, -1e9)  # so that 0 × log 0 is 0, and so is its gradient
+    return logits.log_softmax(-1)
+
+
 def categorical(logits: Tensor, action: Tensor, legal: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The log-probability of each `action`, and the entropy, under `softmax(logits)` over the `legal` actions."""
-    if legal is not None:
-        logits = logits.masked_fill(~legal, -1e9)  # finite, so that 0 × log 0 is 0 and so is its gradient
-    log_p = logits.log_softmax(-1)
+    log_p = log_softmax_over(logits, legal)
     return log_p.gather(-1, action[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from backtrail.base.checks import require_number
 from backtrail.base.errors import UsageError
-from backtrail.base.spaces import rows_of, signature
+from backtrail.base.spaces import indexed, signature
 from backtrail.envs.goals import Judge
 from backtrail.envs.infos import plain_row
 from backtrail.learners.part import Context, Part
@@ -64,7 +64,7 @@ class Hindsight(Part):
         obs, count = episode["observations"], len(episode["actions"])
         infos = self.finished.pop(0)[-count:]
         infos = [{}] * (count - len(infos)) + infos
-        achieved = [rows_of(obs[ACHIEVED], row) for row in range(1, count + 1)]
+        achieved = [indexed(obs[ACHIEVED], row) for row in range(1, count + 1)]
         fails = self._ends_otherwise(episode, achieved, infos)
         pieces = self._pieces(count)
         rewards, ends = self._verdicts(
@@ -73,13 +73,13 @@ class Hindsight(Part):
         rows, goals, verdicts, is_last = np.array(list(_end_to_end(pieces, ends))).T
         taken, gaps = np.minimum(rows[:-1], count - 1), is_last[:-1] != 0
         relabelled = {
-            "observations": {**rows_of(obs, rows), DESIRED: rows_of(obs[ACHIEVED], goals + 1)},
-            "actions": rows_of(episode["actions"], taken),
+            "observations": {**indexed(obs, rows), DESIRED: indexed(obs[ACHIEVED], goals + 1)},
+            "actions": indexed(episode["actions"], taken),
             "rewards": rewards[verdicts[:-1]] * ~gaps,
             "terminations": (ends[verdicts[:-1]] | fails[taken]) & ~gaps,
             "truncations": np.zeros_like(gaps),
-            "infos": rows_of(episode.get("infos", {}), rows),
-            "columns": rows_of(episode.get("columns", {}), taken),
+            "infos": indexed(episode.get("infos", {}), rows),
+            "columns": indexed(episode.get("columns", {}), taken),
             "gaps": gaps,
         }
         return [relabelled]
@@ -94,7 +94,7 @@ class Hindsight(Part):
 
     def _ends_otherwise(self, episode: Mapping[str, Any], achieved: list[Any], infos: list[Any]) -> np.ndarray:
         """Which steps end the episode whatever the goal, as a crash does. It also checks the episode's own rewards."""
-        desired = [rows_of(episode["observations"][DESIRED], t + 1) for t in range(len(achieved))]
+        desired = [indexed(episode["observations"][DESIRED], t + 1) for t in range(len(achieved))]
         questions, terminations = list(zip(achieved, desired, infos)), episode["terminations"]
         rewards, ends = self._judge()(questions)
         self._check(rewards, episode["rewards"])

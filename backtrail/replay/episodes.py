@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from backtrail.base.actions import BoxActions, DiscreteActions
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import Arrays, ObservationLayout
 
 STEP_FIELDS = ("action", "raw_reward", "reward", "terminated", "terminal")
 FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
-ROUNDING = 1e-6  # of a Box's half-width. An action may lie so far beyond its bound.
-Actions = DiscreteActions | BoxActions
 
 
 class StoredEpisode(NamedTuple):
@@ -52,18 +50,18 @@ class StoredEpisode(NamedTuple):
         )
 
 
-def as_minari(episode: StoredEpisode, layout: ObservationLayout, actions: Actions) -> dict[str, Any]:
+def as_minari(episode: StoredEpisode, layout: ObservationLayout, actions: ActionLayout) -> dict[str, Any]:
     truncations = np.zeros_like(episode.terminated)
     truncations[-1] = not episode.terminated[-1]
     observations = layout.decode(episode.obs)
     infos: dict[str, np.ndarray] = {}
     if episode.mask is not None:
-        (observations if layout.has_mask else infos)["action_mask"] = episode.mask
+        (observations if layout.has_mask else infos)["action_mask"] = actions.as_given(episode.mask)
     if (life_lost := episode.terminal & ~episode.terminated).any():
         infos["life_lost"] = np.append(False, life_lost)
     values = (
         observations,
-        actions.to_env(episode.action if isinstance(actions, BoxActions) else episode.action.astype(np.int64)),
+        actions.to_env(episode.action.astype(np.int64) if actions.is_index else episode.action),
         episode.raw_reward,
         episode.terminated,
         truncations,
@@ -72,7 +70,7 @@ def as_minari(episode: StoredEpisode, layout: ObservationLayout, actions: Action
     return {**dict(zip(FIELDS, values)), **extras}
 
 
-def from_minari(episode: object, layout: ObservationLayout, actions: Actions, lives: bool) -> StoredEpisode:
+def from_minari(episode: object, layout: ObservationLayout, actions: ActionLayout, lives: bool) -> StoredEpisode:
     """With `lives`, a lost life is terminal. The reward is still the raw one."""
 
     def field(name: str) -> Any:
@@ -80,10 +78,9 @@ def from_minari(episode: object, layout: ObservationLayout, actions: Actions, li
 
     if missing := [name for name in FIELDS if field(name) is None]:
         raise UsageError(f"it has no {', '.join(missing)}. Give a list of dicts with {', '.join(FIELDS)}.")
-    count = len(action := _numbers("actions", field("actions"), (None, *(actions.space.shape or ()))))
+    count = len(action := _actions(field("actions"), actions))
     if count == 0:
         raise UsageError("it has no steps. Leave it out.")
-    action = _actions(action, actions)
     reward = _numbers("rewards", field("rewards"), (count,)).astype(np.float32)
     terminated, truncated = (_numbers(name, field(name), (count,)) != 0 for name in ("terminations", "truncations"))
     gaps = np.zeros(count, bool) if field("gaps") is None else _numbers("gaps", field("gaps"), (count,)) != 0
@@ -96,10 +93,11 @@ def from_minari(episode: object, layout: ObservationLayout, actions: Actions, li
     masks = [x for x in (layout.mask_in(field("observations")), infos.get("action_mask")) if x is not None]
     mask = None
     if masks:
-        if isinstance(actions, BoxActions):
+        if not actions.choices:
             raise UsageError("it has an action_mask, which needs Discrete actions. Leave it out.")
         mask = actions.allowed_by(masks, count + 1)
-        if not (allowed := mask[np.arange(count), action] | gaps).all():
+        allowed = mask[np.arange(count), action] if actions.is_index else (mask[:-1] | (action == 0)).all(1)
+        if not (allowed := allowed | gaps).all():
             raise UsageError(f"its action at step {allowed.argmin()} is one that its action_mask forbids.")
     if lives and "life_lost" in infos:
         terminal |= _numbers("life_lost", infos["life_lost"], (count + 1,))[1:] != 0
@@ -109,15 +107,11 @@ def from_minari(episode: object, layout: ObservationLayout, actions: Actions, li
     return StoredEpisode(obs, mask, action, reward, reward, terminated, terminal, columns, gaps if gaps.any() else None)
 
 
-def _actions(given: np.ndarray, actions: Actions) -> np.ndarray:
-    if isinstance(actions, BoxActions):
-        wrong = np.abs(given - actions.centre) > actions.reach * (1 + ROUNDING)
-    else:
-        choices = given.reshape(len(given), -1) - actions.start
-        wrong = (choices < 0) | (choices >= actions.sizes) | (choices % 1 != 0)
-    if (wrong := wrong.reshape(len(given), -1).any(1)).any():
-        raise UsageError(f"its action {given[wrong][0]} at step {wrong.argmax()} is not in {actions.space}.")
-    return actions.from_env(given) if isinstance(actions, BoxActions) else actions.to_index(given)
+def _actions(given: object, actions: ActionLayout) -> np.ndarray:
+    try:
+        return actions.from_env(given)
+    except UsageError as error:
+        raise UsageError(str(error).replace("The action", "its action", 1)) from None
 
 
 def _observations(given: object, layout: ObservationLayout, count: int) -> Arrays:

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import ObservationLayout
 from backtrail.base.state import in_memory
 from backtrail.nn.device import to_host
 from backtrail.replay.batch import USER_COLUMN
-from backtrail.replay.episodes import STEP_FIELDS, Actions, StoredEpisode, as_minari, from_minari
+from backtrail.replay.episodes import STEP_FIELDS, StoredEpisode, as_minari, from_minari
 from backtrail.replay.replay import Replay
 
 LONGEST_WAIT = 2000  # steps of each environment. After that, room is made by truncating episodes that are under way.
@@ -24,7 +25,7 @@ class EpisodicReplay(Replay):
     """`agent.replay`. `len(replay)` is the number of steps that it holds."""
 
     layout: ObservationLayout
-    actions: Actions
+    actions: ActionLayout
     capacity: int
     life_loss_terminal: bool
     learned_reward: Callable[[StoredEpisode], np.ndarray]

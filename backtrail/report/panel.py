@@ -1,5 +1,6 @@
 """One frame of a video: the game, beside bars of what the agent thinks of each action."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ class Moment(NamedTuple):
     step: int
     score: float
     bars: dict[str, np.ndarray]  # up to two series, each with a value for every action
-    chosen: int | None
+    chosen: Sequence[int]  # one for each part
     overruled: int | None  # the network's own choice, where planning changed it
     returns: tuple[np.ndarray, np.ndarray] | None = None  # each action's atoms and their probabilities, [A, N]
 
@@ -50,8 +51,8 @@ class Panel:
             pen.text(
                 (left, HEIGHT - 22), f"planning has changed {self.changes} of {moment.step} actions", INK, self._font
             )
-        if moment.overruled is not None and moment.chosen is not None:
-            change = f"planning: {self.actions[moment.chosen]}, not {self.actions[moment.overruled]}"
+        if moment.overruled is not None:
+            change = f"planning: {self.actions[moment.chosen[0]]}, not {self.actions[moment.overruled]}"
             pen.text((left, HEIGHT - 46), change, COLOURS[1], self._large)
         return image
 
@@ -64,7 +65,7 @@ class Panel:
         row, middle = min(310 // len(shown), 48), left + 205
         for place, action in enumerate(shown):
             top = 60 + row * place
-            if action == moment.chosen:
+            if action in moment.chosen:
                 pen.rectangle((left - 5, top, left + SIDE - 22, top + row - 1), FAINT)
             pen.text((left, top + row / 2), self.actions[action], INK, self._font, anchor="lm")
             thickness = (row - 4) / len(series)

@@ -111,16 +111,19 @@ class OneStep(nn.Module):
         self.network = copy.deepcopy(agent.network).cpu()
         self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self.network.bf16 = False
-        self.layout, self.actions = agent.layout, copy.deepcopy(agent.action_space)
+        self.layout, self.actions = agent.layout, agent.actions
         self.wrapper, self.input_name = _wrapper_of(agent.env_statistics, self.layout.space)
-        self.reward_unit, self.codec = reward_unit(agent), agent.loop.codec
-        self.n_actions = agent.actions.n if agent.actions else 0
+        self.reward_unit = reward_unit(agent)
+        self.n_actions = self.actions.size if self.actions.is_index else 0
         self.valuation: Valuation | None = getattr(agent, "valuation", None)
-        name = (
-            "q_values" if hasattr(agent, "q_values") else "action" if isinstance(self.actions, spaces.Box) else "logits"
-        )
         self.has_cvar = self.valuation is not None and self.valuation.settings.cvar < 1
-        self.output_names = [name, *["cvar"] * self.has_cvar, *["next_state"] * bool(self.network.state_size)]
+        self.gives_actions = not isinstance(agent.action_space, spaces.Discrete)
+        self.output_names = [
+            *["logits" if self.valuation is None else "q_values"] * bool(self.actions.choices),
+            *["cvar"] * self.has_cvar,
+            *(".".join(["action", *map(str, part.path)]) for part in self.actions.parts if self.gives_actions),
+            *["next_state"] * bool(self.network.state_size),
+        ]
 
     def example(self, batch: int) -> dict[str, Tensor]:
         space, generator = copy.deepcopy(self.layout.space), torch.Generator().manual_seed(batch)
@@ -154,17 +157,36 @@ class OneStep(nn.Module):
         return *self._finish(output[0]), state
 
     def _finish(self, output: Tensor) -> tuple[Tensor, ...]:
+        actions, found = self.actions, []
         if self.valuation is not None:
-            both = self.valuation.q(output), ActionValues(self.valuation, output).scores
-            return tuple(x * self.reward_unit for x in both[: 1 + self.has_cvar])
-        if not isinstance(self.actions, spaces.Box):
-            return (output,)
-        mean = output[:, : self.actions.low.size].reshape(-1, *self.actions.shape)  # any spread follows it
-        mean = mean.tanh() if self.network.squashes else mean
-        bounds = (self.codec.centre, self.codec.reach, self.actions.low, self.actions.high)
-        centre, reach, low, high = (torch.from_numpy(np.asarray(x, np.float32)) for x in bounds)
-        action = torch.minimum(torch.maximum(centre + reach * mean, low), high)
-        return (action if self.actions.dtype.kind == "f" else action.round().long(),)
+            values, output = self.valuation.q(output), ActionValues(self.valuation, output).scores
+            found = [x * self.reward_unit for x in (values, output)[: 1 + self.has_cvar]]
+        elif actions.choices:
+            found = [output[:, actions.places[actions.exists].tolist()] if actions.in_parts else output]
+        return *found, *(self._greedy(output) if self.gives_actions else ())
+
+    def _greedy(self, output: Tensor) -> list[Tensor]:
+        """What `ActionLayout.to_env` makes of the best values and the means, part by part."""
+        actions, picked, found = self.actions, None, []
+        if actions.choices:
+            picked = output[:, torch.from_numpy(actions.places)].argmax(-1)
+        if picked is not None and actions.is_joint:
+            picked = torch.from_numpy(np.indices(actions.sizes).reshape(len(actions.sizes), -1).T.copy())[picked[:, 0]]
+        for part in actions.parts:
+            is_box = isinstance(part.space, spaces.Box)
+            first = int(np.count_nonzero(actions.is_discrete[: part.columns.start] != is_box))
+            own = slice(first, first + part.columns.stop - part.columns.start)  # among those of its kind
+            if picked is not None and not is_box:
+                value = picked[:, own] + torch.from_numpy(actions.start[own])
+            else:
+                mean = output[:, actions.numbers[own].tolist()]
+                bounds = actions.centre[own], actions.reach[own], actions.low[part.columns], actions.high[part.columns]
+                centre, reach, low, high = (torch.from_numpy(x).float() for x in bounds)
+                value = centre + reach * (mean.tanh() if self.network.squashes else mean)
+                value = torch.minimum(torch.maximum(value, low), high)
+                value = value if part.space.dtype.kind == "f" else value.round().long()
+            found.append(value.reshape(-1, *part.space.shape))
+        return found
 
 
 class Normalised(nn.Module):

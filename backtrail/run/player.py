@@ -66,7 +66,7 @@ class Player:
 
     def _read(self, info: Info) -> None:
         self._lives = _lives_in(info)
-        self.mask = masks_in(info)
+        self.mask = masks_in(info, self.envs.single_action_space)
 
 
 def _lives_in(info: Info) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.explorers import Boltzmann, ConstantEpsilonGreedy, Explorer
 from backtrail.run.evaluation import Evaluation, evaluate
@@ -40,7 +41,7 @@ def sweep(
         raise UsageError(f"A sweep is over epsilon or temperature, not {over!r}.{did_you_mean(over, USUAL_VALUES)}")
     if chosen := settings.keys() & {"policy", "explorer"}:
         raise UsageError(f"A sweep chooses its own {min(chosen)}. Leave that out.")
-    if isinstance(getattr(agent, "action_space", None), spaces.Box):
+    if isinstance(space := getattr(agent, "action_space", None), spaces.Space) and not ActionLayout(space).choices:
         raise UsageError("A sweep needs discrete actions. Give bt.evaluate an AdditiveGaussian explorer instead.")
     listed = list(USUAL_VALUES[over] if values is None else values if isinstance(values, Iterable) else [values])
     most = USUAL_VALUES[over][-1]

@@ -52,7 +52,7 @@ def watch(
         import_extra("imageio_ffmpeg", "video")
     options = options_for(agent, env, EnvSettings(**{**env_options, "subprocess": False}))
     with filmed(env, options) as camera, torch_threads(threads_for(agent)), atomic_file(Path(out)) as file:
-        player, panel = Player(camera.envs), Panel(camera.action_names)
+        player, panel = Player(camera.envs), Panel(_action_names(agent, camera.action_names))
         fitted_to(agent, camera.envs)
 
         def frames() -> Iterator[Image.Image]:
@@ -70,18 +70,27 @@ def watch(
         return float(player.scores[0])
 
 
+def _action_names(agent: Agent, own: list[str]) -> list[str]:
+    """Of each value that has a bar. The environment's `own` serve if they are as many."""
+    names = [name for name in agent.actions.names() if name] if agent.actions else []
+    return own if len(own) == len(names) else names
+
+
 def _moment(agent: Agent, step: int, score: float) -> Moment:
     decision, valuation = agent.last_decision, getattr(agent, "valuation", None)
-    if decision is None or agent.actions is None:
-        return Moment(step, score, {}, None, None)
-    values, mask, (chosen,) = decision.network_values, decision.mask, agent.actions.to_index(decision.action).tolist()
+    if decision is None or agent.actions is None or not agent.actions.choices:
+        return Moment(step, score, {}, [], None)
+    actions, values, mask = agent.actions, decision.network_values, decision.mask
+    taken = actions.from_env(decision.action)
+    chosen = (taken if actions.is_index else np.flatnonzero(np.delete(taken[0], actions.numbers))).tolist()
     if valuation is None:
-        chances = np.exp(values[0] - values[0].max()) * (1 if mask is None else mask[0])
-        return Moment(step, score, {"probability": chances / chances.sum()}, chosen, None)
+        logits = values[0] if mask is None else np.where(mask[0], values[0], -np.inf)
+        odds = [np.exp(logits[run] - logits[run].max()) for run in actions.choices]
+        return Moment(step, score, {"probability": np.concatenate([x / x.sum() for x in odds])}, chosen, None)
     bars, overruled = {"network": values[0]}, None
     if decision.planned_values is not None:
         bars["planner"], own = decision.planned_values[0], int(best_legal(values, mask)[0])
-        overruled = own if own != chosen == best_legal(decision.values, mask)[0] else None
+        overruled = own if own != chosen[0] == best_legal(decision.values, mask)[0] else None
     if valuation.head.is_scalar:
         return Moment(step, score, bars, chosen, overruled)
     (atoms,), (probs,) = valuation.distribution(decision.output)

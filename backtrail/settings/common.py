@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from backtrail.base.actions import MOST_COMBINATIONS
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Schedule
 from backtrail.settings.fields import Settings, setting
@@ -22,9 +23,15 @@ PARTS = {
     "relabel": "Hindsight, or functions of your own: they make further episodes for replay from each one that ends.",
     "planner": "Adjusts the values that are acted on: GraphPlanner or TrajectoryPlanner.",
 }
+JOINT_ACTIONS = 256
 LISTS_OF_PARTS = ("augment", "auxiliary", "periodic", "columns", "relabel")
 # Large images such as Atari's, small ones such as MinAtar's, nothing but categories, the rest, and teams.
 Family = Literal["screen", "grid", "table", "vector", "team"]
+
+
+def joint_actions_setting() -> int:
+    about = "Discrete actions with up to so many combinations are one choice. Beyond that, each part is its own."
+    return setting(JOINT_ACTIONS, about, low=0, high=MOST_COMBINATIONS)
 
 
 @dataclass(frozen=True, kw_only=True)

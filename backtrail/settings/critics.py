@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from backtrail.base.errors import UsageError
-from backtrail.settings.common import ReplaySettings
+from backtrail.settings.common import ReplaySettings, joint_actions_setting
 from backtrail.settings.fields import setting
 from backtrail.settings.q import Priorities
 from backtrail.settings.resolution import (
@@ -39,6 +39,7 @@ class CriticSettings(ReplaySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SacSettings(CriticSettings):
+    joint_actions: int = joint_actions_setting()
     initial_temperature: float = setting(0.1, "The first α, in the units of reward that are learned in.", above=0)
     learn_temperature: bool = setting(True, "Adjust α so that the policy's entropy nears entropy_target.")
     entropy_target: float | None = setting(

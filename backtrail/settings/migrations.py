@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from backtrail.base.actions import MOST_COMBINATIONS, ActionLayout
+from backtrail.base.spaces import from_json
 from backtrail.base.text import OWN
-from backtrail.settings.common import LISTS_OF_PARTS, AgentSettings
+from backtrail.settings.common import JOINT_ACTIONS, LISTS_OF_PARTS, AgentSettings
 from backtrail.settings.fields import leaves, merged, nested
 from backtrail.settings.planning import SETTINGS_OF_PLANNER, Planning
 from backtrail.settings.resolution import name_of
@@ -34,11 +36,17 @@ _BEFORE_FORMAT_4 = {"keep_float64": False, "planning.imitate": 0.0}
 _OLD_PARTS = {"head": "Scalar()", "target": "NStep()"}
 
 
+def _combinations(space: dict[str, Any]) -> int:
+    return ActionLayout(from_json(space)).combinations if space.get("type") in ("MultiDiscrete", "MultiBinary") else 0
+
+
 def upgraded_description(saved: dict[str, Any], kind: type[AgentSettings]) -> dict[str, Any]:
     """A config.json or agent.json with nothing left for today's presets to decide."""
     defaults = kind().as_json()
     names = dict(leaves(defaults))
     before = _BEFORE_FORMAT_2 | _BEFORE_FORMAT_3 | _BEFORE_FORMAT_4
+    if _combinations(saved.get("action_space") or {}) > JOINT_ACTIONS:  # they were always one choice
+        before["joint_actions"] = MOST_COMBINATIONS
     old = nested({name: x for name, x in before.items() if name in names})
     parts = {name: [] if name in LISTS_OF_PARTS else _OLD_PARTS.get(name, "none") for name in kind.part_kinds}
     own = {name: OWN if name in saved.get("given", ()) else "none" for name in ("optimizer", "lr_scheduler")}

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Schedule
-from backtrail.settings.common import AgentSettings
+from backtrail.settings.common import AgentSettings, joint_actions_setting
 from backtrail.settings.fields import setting
 from backtrail.settings.resolution import (
     Initialization,
@@ -19,6 +19,7 @@ class PolicySettings(AgentSettings):
     normalize_advantages: bool = setting(True, "Centre each batch's advantages, and scale them to unit size.")
     beta: float | Schedule = setting(0.01, "Weight of the entropy bonus.", low=0)
     initialization: Initialization = setting("pytorch", "How the built-in layers' first weights are drawn.")
+    joint_actions: int = joint_actions_setting()
     unbounded_from: float = setting(1e30, "A bound of a Box of actions that is this large counts as none.", above=0)
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Schedule
-from backtrail.settings.common import PARTS, ReplaySettings
+from backtrail.settings.common import PARTS, ReplaySettings, joint_actions_setting
 from backtrail.settings.fields import Settings, setting
 from backtrail.settings.planning import Planning
 
@@ -44,6 +44,7 @@ class QSettings(ReplaySettings):
     advantage_learning: float = setting(
         0.0, "The share of an action's gap that is taken off its target.", low=0, high=0.99
     )
+    joint_actions: int = joint_actions_setting()
     value_rescaling: bool = setting(False, "Learn R2D2's rescaled values h(Q).")
     noisy: bool = setting(False, "Noisy dense layers, which explore. They are off in greedy evaluation.")
     noisy_sigma: float = setting(0.5, "The noisy layers' first σ₀.", above=0)

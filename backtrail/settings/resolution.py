@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from backtrail.base.actions import MOST_COMBINATIONS
 from backtrail.base.errors import UsageError
-from backtrail.settings.common import PARTS, AgentSettings, Family, ReplaySettings
+from backtrail.settings.common import JOINT_ACTIONS, PARTS, AgentSettings, Family, ReplaySettings
 from backtrail.settings.fields import leaves, nested
 
 CHOICES = ("model", "explorer", "optimizer", "lr_scheduler", *PARTS)  # the arguments that are not settings
@@ -25,6 +26,7 @@ class Task(NamedTuple):
     family: Family
     is_atari: bool = False
     continuous: bool = False
+    combinations: int = 0  # of the discrete actions, where they have several values
     own_model: Literal["torso", "network"] | None = None
     model_has_state: bool = False
     model_has_noise: bool = False
@@ -79,6 +81,8 @@ def own_model_tables(task: Task, given: Mapping[str, Any]) -> Iterator[Table]:
             fix = "Leave recurrent out." if has_state else "Pass model=bt.nn.Torso(module), or give it a state_size."
             raise UsageError(f"recurrent={not has_state}, but your model has {'a' if has_state else 'no'} state. {fix}")
         yield Table("with your own whole network", {"recurrent": has_state})
+        if JOINT_ACTIONS < task.combinations <= MOST_COMBINATIONS:  # it has an output for each, unless told otherwise
+            yield Table("with your own whole network", {"joint_actions": MOST_COMBINATIONS})
         if not task.model_episode_steps:
             yield Table("with your own whole network", {"normalize_returns": False})
 

@@ -264,7 +264,7 @@ def test_it_takes_the_action_spaces_that_reinforce_takes(actions):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(action_space=spaces.Tuple([spaces.Discrete(2)] * 2)), "PPO needs Discrete or Box"),
+        (dict(action_space=spaces.Tuple([])), "nothing to choose"),
         (dict(explorer="Greedy()"), "PPO explores by sampling"),
         (dict(recurrent=True, separate_critic=True), "Leave separate_critic out"),
         (dict(update_interval=10**12), "Lower update_interval"),

@@ -158,7 +158,7 @@ def test_it_runs_under_pfrls_driver(cls, tmp_path):
     ("cls", "actions", "settings", "message"),
     [
         (TD3, Counter.action_space, {}, "Use SAC or DQN"),
-        (SAC, spaces.Tuple([BOX, BOX]), {}, "Flatten"),
+        (SAC, spaces.Tuple([BOX, spaces.Text(3)]), {}, "Text"),
         (SAC, VECTOR, {}, "finite bounds"),
         (TD3, spaces.Box(0, np.finfo(np.float32).max, (2,)), {}, "finite bounds"),
         (SAC, BOX, {"recurrent": True}, "no recurrent form"),

@@ -1,7 +1,6 @@
 import itertools
 import tracemalloc
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -130,8 +129,8 @@ def test_a_gaussian_policy_learns_and_greedy_takes_its_mode(seed):
 
 
 def test_unsupported_actions_are_refused():
-    with pytest.raises(ValueError, match="Discrete or Box"):
-        bt.agents.REINFORCE(VECTOR, gymnasium.spaces.Tuple([spaces.Discrete(2)] * 2))
+    with pytest.raises(ValueError, match="Actions must be Discrete"):
+        bt.agents.REINFORCE(VECTOR, spaces.OneOf([spaces.Discrete(2)] * 2))
 
 
 @pytest.mark.parametrize("settings", [dict(baseline="mean"), dict(reward_to_go=False)])
