@@ -19,7 +19,7 @@ from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.squashed_actor import Sampling
 from backtrail.nn.critics import Temperature
-from backtrail.ops import select, squashed_gaussian
+from backtrail.ops import select, squashed_gaussian, td_loss
 from backtrail.ops.policy import log_softmax_over
 from backtrail.settings.critics import SacSettings
 from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
@@ -77,20 +77,29 @@ class SacLearner(CriticLearner):
         embedding = embed(network, x.obs, training=True)
         output = network.head(embedding.detach())
         if network.squashes:
-            q = network.critics(embedding, x.action)
+            q, spread = self._taken(embedding, x.action)
             action, log_prob = self._drawn(output, x.noise[0], x.legal)
             with held_fixed(network.critics):
                 policy_q, entropy = network.critics(embedding.detach(), action).min(0).values, -log_prob
         else:
             all_q = network.critics(embedding)
-            q = select(all_q, x.action.expand(2, -1))
+            q, spread = select(all_q, x.action.expand(2, -1)), None
             policy_q, entropy = _expected(output, all_q.detach().amin(0), x.legal)
         policy_loss = -x.batch.mean(policy_q + alpha * entropy)
         temperature_loss = log_alpha * x.batch.mean(entropy.detach() - self._entropy_target(x, output))
 
         logged = dict(policy_loss=policy_loss, average_entropy=entropy.detach().mean(), temperature=alpha)
         values = CriticValues(embedding[None], q)
-        return self.with_critic_loss(x, values, next_value, policy_loss + temperature_loss, **logged)
+        others = policy_loss + temperature_loss + (0 if spread is None else x.batch.mean(spread))
+        return self.with_critic_loss(x, values, next_value, others, **logged)
+
+    def _taken(self, embedding: Tensor, action: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The critics' values, and a loss on their branches' spread. With it, each branch learns towards the target."""
+        if self.network.branches is None:
+            return self.network.critics(embedding, action), None
+        each = self.network.critics.by_choice(embedding, action)
+        q = each.mean(-1)
+        return q, td_loss(each, q[..., None], self.settings.loss == "huber").mean(-1).sum(0)
 
     def _drawn(self, output: Tensor, noise: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
         """An action of the policy, and its log-probability."""
@@ -100,7 +109,7 @@ class SacLearner(CriticLearner):
     def _entropy_target(self, x: Transitions, output: Tensor) -> Tensor | float:
         wanted = self.settings.entropy_target
         if (branches := self.network.branches) is not None:
-            most, numbers = branches.legal(x.legal).sum(-1).clamp(min=1).log().sum(-1), branches.n_numbers
+            most, numbers = branches.legal(x.legal).sum(-1).clamp(min=1).log().mean(-1), branches.n_numbers
             usual = self.settings.entropy_share * most - numbers
             return usual if wanted is None else (most + numbers * math.log(2)).clamp(max=wanted)
         if self.network.squashes:
@@ -119,7 +128,8 @@ def _expected(logits: Tensor, q: Tensor, legal: Tensor | None) -> tuple[Tensor, 
 def build_sac(plan: Blueprint) -> OffPolicyLoop:
     settings, codec = plan.settings, codec_for(plan, "SAC", takes_discrete=True)
     numbers = len(codec.actions.numbers)
-    least, most = -math.inf if numbers else 0, math.log(codec.actions.combinations) + numbers * math.log(2)
+    of_choices = math.log(codec.actions.combinations) / max(len(codec.actions.choices), 1)
+    least, most = -math.inf if numbers else 0, of_choices + numbers * math.log(2)
     if settings.entropy_target is not None and not least < settings.entropy_target < most:
         raise UsageError(
             f"No policy over {plan.action_space} can keep to entropy_target={settings.entropy_target}. Give a number "

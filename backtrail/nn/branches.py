@@ -61,11 +61,12 @@ class Branches(nn.Module):
     def soft_action(self, output: Tensor, noise: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """SAC's action and its log-probability, with the numbers drawn by `noise` [..., D] and the choices averaged.
 
-        So each choice's run holds its probabilities. `output` is the flat vector, and then the numbers' log_std.
+        So each choice's run holds its probabilities, and the choices count for the mean of their entropies, as their
+        critics count for the mean of their values. `output` is the flat vector, and then the numbers' log_std.
         """
         log_p = log_softmax_over(self.by_choice(output), self.legal(mask))
         chances = log_p.exp()
-        log_prob = (chances * log_p).sum((-2, -1))
+        log_prob = (chances * log_p).sum(-1).mean(-1)
         if not self.n_numbers:
             return self.joined(chances), log_prob
         numbers, density = squashed_gaussian(torch.cat([self.numbers(output), output[..., self.size :]], -1), noise)

@@ -29,9 +29,9 @@ class Critics(nn.ModuleList):
 
 
 class CriticsInParts(Critics):
-    """For flat actions in parts: `Q = V(s, x) + Σ A(s, x, value of a choice)`, where x are the action's numbers.
+    """For flat actions in parts. A critic reads the numbers, and has a branch of action values for each choice.
 
-    That is linear in each choice's run, so a run of probabilities gives the exact mean over that choice.
+    The action's value is the branches' mean. Their sum would add up the errors of many maxima, and diverge.
     """
 
     branches: Branches
@@ -41,10 +41,14 @@ class CriticsInParts(Critics):
         vars(self)["branches"] = branches  # not as a submodule, which would make it a third critic
 
     def forward(self, embedding: Tensor, action: Any = None) -> Tensor:
+        return self.by_choice(embedding, action).mean(-1)
+
+    def by_choice(self, embedding: Tensor, action: Tensor) -> Tensor:
+        """[2, B, G]. A run of probabilities in the `action` gives the exact mean over that choice."""
         exists = self.branches.exists
         outputs = super().forward(torch.cat([embedding, self.branches.numbers(action)], -1))
         centred = (self.branches.by_choice(action) - 1 / exists.sum(-1, keepdim=True)) * exists
-        return outputs[..., 0] + (outputs[..., 1:] * centred.flatten(-2)).sum(-1)
+        return outputs[..., :1] + (outputs[..., 1:].unflatten(-1, exists.shape) * centred).sum(-1)
 
 
 class Temperature(nn.Module):

@@ -84,7 +84,7 @@ def test_log_probabilities_and_entropies_are_those_of_independent_parts():
     assert (log_prob, entropy) == pytest.approx((math.log(0.75 * 0.5) - normal, choices + normal))
     soft, log_prob = Branches(layout).soft_action(torch.cat([output, torch.zeros(1)]), torch.ones(1), mask)
     assert soft.tolist() == pytest.approx([0.25, 0.75, math.tanh(1.5), 0.5, 0, 0.5])
-    assert log_prob == pytest.approx(-choices - normal - math.log(1 - math.tanh(1.5) ** 2))
+    assert log_prob == pytest.approx(-choices / 2 - normal - math.log(1 - math.tanh(1.5) ** 2))
 
 
 def test_branches_learn_towards_the_mean_of_their_best_legal_values():
