@@ -16,6 +16,7 @@ from backtrail.base.actions import ActionLayout
 from backtrail.base.errors import UsageError
 from backtrail.nn.branches import Branches
 from backtrail.report.panel import Panel
+from tests.marks import thorough
 from tests.toys import train, weights
 
 DIALS = spaces.MultiDiscrete([4, 3, 5, 5], start=[1, 0, 0, 0])
@@ -32,6 +33,7 @@ CASES = {
     "rainbow": (Rainbow, DISCRETE, REPLAY),
     "iqn": (IQN, DISCRETE, REPLAY | dict(target="QLambda")),
 }
+OTHERS = ("reinforce", "a2c", "rainbow", "iqn")
 
 
 class Console(gymnasium.Env):
@@ -100,7 +102,7 @@ def test_branches_learn_towards_the_mean_of_their_best_legal_values():
     assert (logged["average_q"], logged["average_loss"]) == pytest.approx((2.5, 0.5 * 1.5**2))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["ppo", "sac", "dqn", *(thorough(x) for x in OTHERS)])
 def test_it_obeys_masks_and_resumes_bit_identically(name, tmp_path):
     (whole, env), (first, _) = made(name), made(name)
     first.run_length = 80
@@ -151,7 +153,9 @@ def test_loops_of_ones_own(mode):
             agent.act(0, {"fire": [0, 0]})
 
 
-@pytest.mark.parametrize(("cls", "space"), [(SAC, MIXED), (DQN, spaces.Dict(a=DIALS[:2], fire=spaces.Discrete(2)))])
+@pytest.mark.parametrize(
+    ("cls", "space"), [(SAC, MIXED), thorough(DQN, spaces.Dict(a=DIALS[:2], fire=spaces.Discrete(2)))]
+)
 def test_an_export_gives_each_parts_greedy_action(cls, space, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     agent = cls(spaces.Box(-1, 1, (3,)), space, hidden_size=16, small_outputs=False)
