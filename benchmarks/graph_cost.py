@@ -1,8 +1,9 @@
 """The graph planner's CPU time a step against DQN's, where that is least: a small network and a trivial environment.
 
-python benchmarks/graph_cost.py
+python benchmarks/graph_cost.py [CASE ...]
 """
 
+import sys
 import time
 from statistics import median
 
@@ -12,7 +13,15 @@ import torch
 
 import backtrail as bt
 
-MOVES, LENGTH, LANES, STEPS, ROUNDS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)]), 999, 8, 400, 15
+MOVES, LENGTH, LANES, STEPS, ROUNDS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)]), 999, 8, 400, 10
+WARM_UP, OFF_WARM_UP = 5, 33  # rounds. The second ends between two of the planner's looks at whether states repeat.
+CASES = {  # replay's capacity, the torus's side and noise, and the planner's settings
+    "equal": (100_000, 30, 0, {}),
+    "equal-large": (1_000_000, 400, 0, {}),
+    "links": (20_000, 30, 1, {}),
+    "links-large": (1_000_000, 30, 1, {}),
+    "off": (20_000, 30, 1, {"links": 0}),
+}
 
 
 class Torus(gym.Env):
@@ -51,26 +60,38 @@ def seconds_for(agent, envs, obs):
     return time.process_time() - began
 
 
-def main():
+def filled(agent, episodes):
+    """The longest that adding one episode took, which includes any pause for growing or forgetting."""
+    agent.prepare(LANES)
+    times = []
+    for episode in episodes:
+        began = time.process_time()
+        agent.replay.add_episodes([episode])
+        times.append(time.process_time() - began)
+    return max(times[2:])  # the first load the compiled code
+
+
+def main(names):
     torch.set_num_threads(1)
-    for capacity, side, noise in ((100_000, 30, 0), (1_000_000, 400, 0), (20_000, 30, 1), (100_000, 30, 1)):
-        source, players = Torus(side, noise), []
+    for name in names or CASES:
+        capacity, side, noise, planning = CASES[name]
+        source, players, pauses = Torus(side, noise), [], []
         episodes = [source.random_episode() for _ in range(capacity // (LENGTH + 1))]
-        for cls in (bt.agents.EVA, bt.agents.DQN):
-            agent = cls(Torus.observation_space, Torus.action_space, replay_capacity=capacity, device="cpu")
-            agent.prepare(LANES)
-            agent.replay.add_episodes(episodes)
+        for cls, more in ((bt.agents.EVA, {"planning": planning}), (bt.agents.DQN, {})):
+            agent = cls(Torus.observation_space, Torus.action_space, replay_capacity=capacity, device="cpu", **more)
+            pauses.append(filled(agent, episodes))
             envs = [Torus(side, noise) for _ in range(LANES)]
             players.append((agent, envs, [env.reset(seed=i)[0] for i, env in enumerate(envs)]))
-        times = [[seconds_for(*player) for player in players] for _ in range(5 + ROUNDS)][5:]
+        warm_up = OFF_WARM_UP if name == "off" else WARM_UP
+        times = [[seconds_for(*player) for player in players] for _ in range(warm_up + ROUNDS)][warm_up:]
         low, middle, high = np.quantile([eva / dqn for eva, dqn in times], [0.25, 0.5, 0.75])
         states = dict(players[0][0].get_statistics())["planning_states"]
         print(
-            f"{capacity:,} steps, {states:,} states: {middle:.2f}x (quartiles {low:.2f} to {high:.2f}) DQN's "
-            f"{1e6 * median(dqn for _, dqn in times) / STEPS:.0f} µs",
+            f"{name}: {capacity:,} steps, {states:,} states: {middle:.2f}x (quartiles {low:.2f} to {high:.2f}) DQN's "
+            f"{1e6 * median(dqn for _, dqn in times) / STEPS:.0f} µs. Longest pause: {pauses[0]:.2f} s.",
             flush=True,
         )
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -41,6 +41,8 @@ class GraphPlanner(Arbiter):
 
     def lead(self, decision: Decision, plans: Any) -> Decision:
         decision = super().lead(decision, plans)
+        if self.loss:  # not at every short break, since the loss must then be traced again
+            self.loss.is_paused = self.graph_values.has_long_been_off
         if self.slots is None or not self.explore:
             return decision
         return self.graph_values.routes.avoid_repeats(decision, where=self.record.way == USUAL)

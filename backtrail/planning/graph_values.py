@@ -28,7 +28,7 @@ RECENT_STEPS = 2048  # that the share of repeated states is a running mean over
 TURNOVER = 0.25  # the share of its steps that the graph takes in between two rounds of forgetting and measuring
 MOST_FEATURES = 64  # with more, hardly any state is near another
 MOST_ACTIONS = 32  # that get links, whose time and memory grow with their number
-FULL_BACKUPS = 10_000  # linked states. Each backup of a larger graph waits longer for memory, so it gets fewer.
+FULL_BACKUPS = 4000  # linked states. A backup through links is dear, so a larger graph gets fewer, down to a tenth.
 FIRST_MEASURED = 200  # steps. The metric is measured again each time that their number has doubled.
 
 
@@ -79,6 +79,10 @@ class GraphValues(Planner):
     @property
     def is_on(self) -> bool:
         return self.repeats >= self.settings.min_repeats
+
+    @property
+    def has_long_been_off(self) -> bool:
+        return self.steps_off >= RECENT_STEPS
 
     def attach(self, replay: Replay) -> None:
         """A loaded graph stays. Steps of an earlier store go, since those that replay keeps are added again."""
@@ -261,7 +265,7 @@ class GraphValues(Planner):
 
     def _back_up(self, steps: int) -> None:
         graph = self.graph
-        share = min(FULL_BACKUPS / max(graph.nodes, 1), 1) if graph.neighbours.are_linked else 1
+        share = min(max(FULL_BACKUPS / max(graph.nodes, 1), 0.1), 1) if graph.neighbours.are_linked else 1
         graph.sweep(math.ceil(steps * self.settings.backups * share) * self.is_on, self._gamma)
 
     def _tidy(self) -> None:

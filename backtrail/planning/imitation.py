@@ -11,7 +11,7 @@ from backtrail.ops.planning import margin_loss
 from backtrail.replay.batch import Batch
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Imitation:
     """An auxiliary loss, times `weight`, that lifts a teacher's actions above all others (Hester et al. 2018).
 
@@ -23,9 +23,12 @@ class Imitation:
     teacher: Callable[[Batch], np.ndarray]
     weight: float = 1.0
     margin: float = 0.05
+    is_paused: bool = dataclasses.field(default=False, init=False)  # saves the time, while the teacher knows nothing
 
     def __call__(self, batch: Batch, values: Values) -> Tensor:
         online = values.online
+        if self.is_paused:
+            return online.output.new_zeros(())
         q = online.q / online.valuation.units.scale_for(online.q)
         lesson = batch.read(self.teacher)
         return self.weight * batch.mean(lesson.amax(-1) * margin_loss(q, lesson > 0, self.margin, online.legal))

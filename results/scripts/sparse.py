@@ -50,6 +50,8 @@ TASKS = {
     "frozenlake": Task("FrozenLake8x8-v1", 0.5, 0, 30_000, 2000, 32, 200),
     "coins": Task("sparse_tasks:CoinGrid", 0.7, -0.5, 48_000, 4000, 16, 50),
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.8, 0, 20_000, 2000, 8, 40),
+    "doorkey6": Task("MiniGrid-DoorKey-6x6-v0", 0.9, 0, 50_000, 5000, 32, 60),
+    "doorkey8": Task("MiniGrid-DoorKey-8x8-v0", 0.9, 0, 300_000, 10_000, 32, 80),
     "mountaincar": Task("MountainCar-v0", -120, -200, 20_000, 2000, 16, 200),
     "acrobot": Task("Acrobot-v1", -110, -200, 20_000, 2000, 8, 200),
     "cartpole": Task("CartPole-v1", 400, 0, 16_000, 1000, 4, 500),
@@ -139,11 +141,15 @@ def in_words(name, steps):
     return f"{'> ' * is_more}{median:,.0f}"
 
 
+def ratio_of(name, steps, baseline):
+    (median, is_more), (base, is_less) = median_of(name, steps), median_of(name, baseline)
+    return "–" if is_more and is_less else f"{'> ' * is_more}{'< ' * is_less}{median / base:.2f}"
+
+
 def tables():
     found, lines = results(), []
     for (name, arm), (steps, kept) in found.items():
-        (median, is_more), (base, is_less) = median_of(name, steps), median_of(name, found[name, BASELINES[name]][0])
-        ratio = "–" if is_more and is_less else f"{'> ' * is_more}{'< ' * is_less}{median / base:.2f}"
+        ratio = ratio_of(name, steps, found[name, BASELINES[name]][0]) if (name, BASELINES[name]) in found else ""
         solved = f"{np.isfinite(steps).sum()} of {len(steps)}"
         alone = in_words(name, kept) * ("planner" in ARMS[arm])
         lines.append([name, arm, solved, in_words(name, steps), ratio * (arm != BASELINES[name]), alone])
