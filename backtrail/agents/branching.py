@@ -73,16 +73,17 @@ def _averaged(returns: Distribution, places: Tensor) -> Distribution:
 
 
 def require_branching(settings: QSettings, head: object, target: object, combinations: int) -> None:
-    """Refuses what needs a value for each whole action."""
+    """Refuses what needs each whole action to be one choice."""
     needs = {
         "A planner": settings.memory_weight,
         "advantage_learning": settings.advantage_learning,
         "priorities.initial='acting'": settings.notes_acting_values,
+        "recurrence.previous_inputs": settings.recurrent and settings.recurrence.previous_inputs,
         "The Munchausen target": isinstance(target, Munchausen),
         "A head of your own": type(head) not in BUILT_IN["head"],
     }
     if refused := [name for name, is_used in needs.items() if is_used]:
         raise UsageError(
-            f"{refused[0]} needs a value for each of the {combinations:,} combinations of these actions, but they "
+            f"{refused[0]} needs one choice among the {combinations:,} combinations of these actions, but they "
             f"branch beyond joint_actions={settings.joint_actions:,}, which can be raised to 4,096. Leave it out."
         )

@@ -101,6 +101,7 @@ def _with_branches(found: Resolved, task: Task) -> Iterator[Table]:
             yield Table("with a planner", {"joint_actions": MOST_COMBINATIONS})
         else:
             yield Table("with branching", {"advantage_learning": 0.0, "priorities.initial": "max"})
+            yield Table("with branching", {"recurrence.previous_inputs": False} if found.settings.recurrent else {})
 
 
 def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:

@@ -186,7 +186,7 @@ def test_what_needs_whole_actions_keeps_them_joint_or_refuses():
     assert [cls(obs, DISCRETE).q_values([0]).shape[1] for cls in (DQN, EVA)] == [19, 600]
     assert DQN(obs, many).q_values([0]).shape == (1, 500)
     for cls, settings in [(EVA, {}), (DQN, {"advantage_learning": 0.5}), (DQN, {"target": "Munchausen"})]:
-        with pytest.raises(UsageError, match="needs a value for each"):
+        with pytest.raises(UsageError, match="needs one choice among"):
             cls(obs, many, **settings)
     for cls in (DQN, TD3):
         with pytest.raises(UsageError, match="Use SAC or PPO"):
