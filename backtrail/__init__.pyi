@@ -14,6 +14,7 @@ from .report.curves import plot as plot
 from .report.distributions import plot_returns as plot_returns
 from .report.page import write_report as write_report
 from .report.plans import plot_plan as plot_plan
+from .run.dependence import plot_memory as plot_memory
 from .run.evaluation import Evaluation as Evaluation
 from .run.evaluation import evaluate as evaluate
 from .run.export import export as export

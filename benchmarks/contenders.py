@@ -1,6 +1,6 @@
 """One library on one workload, in this process: python benchmarks/contenders.py LIBRARY WORK DEVICE STEPS TURNS
 
-All three get the same emulator, network, batch, update rate and loss, and each runs in its own training loop.
+All get the same emulator, network, batch, update rate and loss, and each runs in its own training loop.
 The clock runs over STEPS steps in each turn, once learning is under way.
 """
 
@@ -52,7 +52,7 @@ def backtrail(work, device, clock):
     if work == "recurrent":
         recurrence = bt.Recurrence(previous_inputs=False, skip=False, hidden_layer=False)
         settings |= dict(
-            recurrent=True, sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
+            recurrent=True, core="lstm", sequence_length=WINDOW, burn_in=0, value_rescaling=False, recurrence=recurrence
         )
     cls = getattr(bt.agents, {"rainbow": "Rainbow", "iqn": "IQN"}.get(work, "DQN"))
     if cls is not bt.agents.DQN:  # the published recipes, with the same schedule as the rest
@@ -198,8 +198,8 @@ def sb3_envs(small):
     return vec_env.DummyVecEnv([lambda: gymnasium.make("CartPole-v1")] * N_ENVS) if small else Emulator()
 
 
-def sb3(work, device, clock):
-    sb3, small = import_extra("stable_baselines3", "bench"), work == "cartpole"
+def sb3(work, device, clock, library="stable_baselines3"):
+    sb3, small = import_extra(library, "bench"), work == "cartpole"
     agent = sb3.DQN(
         "MlpPolicy" if small else "CnnPolicy",
         sb3_envs(small),
@@ -219,10 +219,14 @@ def sb3(work, device, clock):
     return agent._n_updates
 
 
+def sbx(work, device, clock):
+    return sb3(work, device, clock, "sbx")
+
+
 if __name__ == "__main__":
     library, work, device, steps, turns = sys.argv[1:]
     clock = Clock(learning_start(work) + (16 if work in ("recurrent", "iqn") else 48), int(steps), int(turns))
-    updates = {"backtrail": backtrail, "pfrl": pfrl, "sb3": sb3}[library](work, device, clock)
+    updates = {"backtrail": backtrail, "pfrl": pfrl, "sb3": sb3, "sbx": sbx}[library](work, device, clock)
     expected = (clock.last - learning_start(work)) // UPDATE_INTERVAL
     if abs(updates - expected) > 4:
         sys.exit(f"{library} made {updates} updates where the workload has {expected}.")

@@ -7,9 +7,9 @@ from turns import Run, ratios, spread, take_turns
 
 # For each workload: its peers, the steps in a turn, and the target ratio to the faster peer.
 WORK = {
-    "nature": (("pfrl", "sb3"), 96, 4 if BF16 else 2.5),
+    "nature": (("pfrl", "sb3"), 96, 4 if BF16 else 2.7),
     "recurrent": (("pfrl",), 16, 4 if BF16 else 2),
-    "cartpole": (("pfrl", "sb3"), 800, 3),
+    "cartpole": (("pfrl", "sb3", "sbx"), 1600, 2.2),
     "rainbow": (("pfrl",), 48, 1),
     "iqn": (("pfrl",), 16, 1),
 }
@@ -18,7 +18,8 @@ WORK = {
 def main(short, workloads=("nature", "recurrent", "cartpole")):
     for work in workloads:
         others, steps, target = WORK[work]
-        runs = {name: Run("contenders.py", (name, work, "cpu", steps)) for name in ("backtrail", *others)}
+        cores = 1 if work == "cartpole" else None
+        runs = {name: Run("contenders.py", (name, work, "cpu", steps), cores=cores) for name in ("backtrail", *others)}
         rates = take_turns(runs, 2 if short else 5)
         found = ratios(rates["backtrail"], rates[max(others, key=lambda name: median(rates[name]))])
         speeds = ", ".join(f"{name} {median(rates[name]):,.1f}" for name in runs)
@@ -37,6 +38,7 @@ def on_a_gpu(short):
     """The same work with every library on the GPU, where turns of the same length need more steps."""
     for work in ("nature",) if short else WORK:
         others, steps, _ = WORK[work]
+        others = [name for name in others if name != "sbx"]  # which would need JAX's own build for the GPU
         steps = 1600 if work == "cartpole" else 8 * steps
         runs = {name: Run("contenders.py", (name, work, "cuda", steps)) for name in ("backtrail", *others)}
         rates = take_turns(runs, 5)

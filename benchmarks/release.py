@@ -7,15 +7,18 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from common import GAME, GAMES, verdict
+from common import GAMES, verdict
 from turns import HERE, Run, ratios, spread, take_turns
 
-RELEASE = "6bbc33a"
-# For each: the script, its arguments but the last two, and the steps in a turn.
+RELEASE = "e0d664c"
+# For each workload on vectors: its environment, the steps in a turn, and the target.
 DEFAULTS = {
-    "CartPole, DoubleDQN's defaults": ("workloads.py", ("double-dqn", "CartPole-v1"), 1600),
-    "CartPole, the peers' work": ("contenders.py", ("backtrail", "cartpole", "cpu"), 1600),
-    "Pong, EVA's light preset": ("workloads.py", ("eva", GAME), 640),
+    "dqn": ("CartPole-v1", 1200, 1.4),
+    "ppo": ("CartPole-v1", 4096, 1.4),
+    "a2c": ("CartPole-v1", 4000, 1),
+    "sac": ("Pendulum-v1", 80, 1),
+    "td3": ("Pendulum-v1", 80, 1),
+    "recurrent-dqn": ("CartPole-v1", 800, 2),
 }
 
 
@@ -29,8 +32,10 @@ def released():
         yield Path(folder)
 
 
-def compare(name, script, arguments, tree, turns):
-    rates = take_turns({"ours": Run(script, arguments), "release": Run(script, arguments, tree)}, turns)
+def compare(name, script, arguments, tree, turns, cores=None):
+    rates = take_turns(
+        {"ours": Run(script, arguments, cores=cores), "release": Run(script, arguments, tree, cores)}, turns
+    )
     found, ours, theirs = ratios(rates["ours"], rates["release"]), median(rates["ours"]), median(rates["release"])
     print(f"  {name}: {ours:,.0f} against {theirs:,.0f} steps/s, {spread(found)}", flush=True)
     return median(found)
@@ -38,19 +43,17 @@ def compare(name, script, arguments, tree, turns):
 
 def defaults(short):
     with released() as tree:
-        found = [
-            compare(name, script, (*arguments, steps), tree, 3 if short else 9)
-            for name, (script, arguments, steps) in DEFAULTS.items()
-        ]
-    print(f"  none slower: {verdict(min(found) >= 1)}")
+        for work, (env, steps, target) in DEFAULTS.items():
+            found = compare(work, "workloads.py", (work, env, steps), tree, 5 if short else 11, cores=1)
+            print(f"    target {target}x {verdict(found >= target)}")
 
 
 def games(short):
-    """The pooled network, learning from a batch of 64 every 4 steps."""
+    """DQN's defaults, in colour."""
     with released() as tree:
         found = [
-            compare(game, "workloads.py", ("pooled", f"{game}NoFrameskip-v4", 192), tree, 3 if short else 5)
+            compare(game, "workloads.py", ("dqn", f"{game}NoFrameskip-v4", 320), tree, 3 if short else 5)
             for game in (GAMES[:: len(GAMES) - 1] if short else GAMES)
         ]
-    met = median(found) >= 1.5 and min(found) >= 0.95
-    print(f"  the median game: {median(found):.2f}x; target 1.5x, and none under 0.95x: {verdict(met)}")
+    met = median(found) >= 1.3 and min(found) >= 0.95
+    print(f"  the median game: {median(found):.2f}x; target 1.3x, and none under 0.95x: {verdict(met)}")

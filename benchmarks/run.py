@@ -1,14 +1,16 @@
-"""Speed and memory, beside PFRL, Stable-Baselines3 and the last release: python benchmarks/run.py [NAME ...]
+"""Speed and memory, beside PFRL, Stable-Baselines3, SBX and the last release: python benchmarks/run.py [NAME ...]
 
 Use a quiet machine. Each target is a ratio within one run. docs/performance.md has the method and the figures.
 """
 
 import argparse
 
+import calls
 import checkpoint_cost
 import common
 import cores
 import first_run
+import own_parts
 import peers
 import planning_cost
 import ppo
@@ -26,8 +28,11 @@ USUAL = {
     "games": release.games,
     "peers": peers.main,
     "distributional": peers.distributional,
+    "own": own_parts.main,
+    "calls": calls.main,
     "sac": sac.main,
     "ppo": ppo.main,
+    "recurrent-ppo": ppo.recurrent,
     "cores": cores.main,
     "first": first_run.main,
     "breakdown": step_breakdown.main,

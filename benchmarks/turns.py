@@ -28,19 +28,23 @@ class Run(NamedTuple):
 
 
 class Clock:
-    """The run's side: from step `first` on, it waits for its turn, and then times `steps` steps."""
+    """The run's side: from step `first` on, it waits for its turn, and then times `steps` steps.
+
+    On a single core it counts CPU time, which other processes disturb less.
+    """
 
     def __init__(self, first, steps, turns):
         self.first, self.steps, self.last = first, steps, first + turns * steps
         self.next, self.began = first, None
+        self.now = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
 
     def tick(self, t):
         if t < self.next:
             return
-        print(f"\n{MARK}{0 if self.began is None else self.steps / (time.perf_counter() - self.began)}", flush=True)
+        print(f"\n{MARK}{0 if self.began is None else self.steps / (self.now() - self.began)}", flush=True)
         self.next += self.steps
         sys.stdin.readline()
-        self.began = time.perf_counter()
+        self.began = self.now()
 
 
 def take_turns(runs, turns):

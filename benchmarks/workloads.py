@@ -28,12 +28,18 @@ WORK = {
     "nature": ("DQN", LEARNING_BOUND | NATURE, 2080),
     "eva": ("EVA", LIGHT, 3200),
     "dqn": ("DQN", {}, 3200),
-    "double-dqn": ("DoubleDQN", {}, 3200),
+    "recurrent-dqn": ("RecurrentDQN", {}, 3200),
+    "ppo": ("PPO", {}, 2048),
+    "a2c": ("A2C", {}, 2000),
+    "sac": ("SAC", {}, 1040),
+    "td3": ("TD3", {}, 1040),
 }
 
 if __name__ == "__main__":
     work, env, steps, turns = sys.argv[1:]
     name, settings, first = WORK[work]
-    agent = getattr(bt.agents, name)(*bt.spaces_of(env), device="cpu", **settings)
+    agent = getattr(bt.agents, name)(
+        *bt.spaces_of(env, **{"colour": work == "dqn"} if "NoFrameskip" in env else {}), device="cpu", **settings
+    )
     clock = Clock(first, int(steps), int(turns))
     bt.train(agent, env, clock.last, eval_interval=None, hooks=[lambda envs, agent, t: clock.tick(t)], progress=False)

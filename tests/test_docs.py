@@ -132,6 +132,7 @@ EXAMPLES = [
     (["train_iqn_atari.py --cvar 0.5", "train_rainbow_atari.py --recurrent"], "stochastic"),
     (["reach_goals.py --bits 4 --steps 100 --episodes 2"], "of new goals"),
     (["own_loop.py --steps 400"], "greedy"),
+    (["long_memory.py --length 5 --steps 1200"], "See memory.png"),
     (["plan_a_maze.py --steps 800"], "Wrote plan.png"),
     (["train_reinforce.py", "train_reinforce_atari.py"], "sampled"),
     (["train_a2c.py", "train_ppo.py --env CartPole-v1 --recurrent"], "sampled"),

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import runpy
 import types
 
@@ -14,6 +15,7 @@ from tests.toys import ROOT, train, weights
 
 # The least score with the change, and the most without it.
 SCORES = {
+    "attention_core": (0.9, 0.5),
     "cql": (-13, -50),
     "demonstrations": (1, 0),
     "self_predictive": (0.95, 0.85),
@@ -39,7 +41,7 @@ def test_each_is_short_and_uses_public_names_only():
     for path in FOLDER.glob("*.py"):
         nodes = list(ast.walk(ast.parse(source := path.read_text(encoding="utf-8"))))
         assert len(source.splitlines()) <= 85
-        assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
+        assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)]
         assert not [node for node in nodes if isinstance(node, ast.ImportFrom) and "backtrail" in node.module]
 
 

@@ -29,6 +29,7 @@ from backtrail.explorers.base import Decision, Explorer
 from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.autoreset import Autoreset
+from backtrail.loops.base import Loop
 from backtrail.nn.device import choose_device, set_up
 from backtrail.replay.replay import Outcome, Seen
 from backtrail.schedules import Clock
@@ -55,7 +56,9 @@ class Agent:
     presets: ClassVar[tuple[str, ...]] = PRESETS
     settings_type: ClassVar[type[AgentSettings]]
     resolve: Callable[[Table, str, Task, Mapping[str, Any]], Resolved]
-    build: Callable[[Blueprint], Any]
+    build: Callable[[Blueprint], Loop]
+    loop: Loop
+    settings: AgentSettings
 
     def __init__(self, observation_space: Any, action_space: Any, preset: str, arguments: dict[str, Any]) -> None:
         require_choice("preset", preset, self.presets)
@@ -92,10 +95,12 @@ class Agent:
         for name in self.missing.keys() & {"optimizer", "lr_scheduler", "explorer"}:  # acting can do without these
             del arguments[name]
         arguments = with_parts_read(arguments, self.settings_type.part_kinds, type(self).__name__)
+        core = {} if isinstance(arguments.get("core", ""), str) else {"core": arguments["core"]}
+        arguments |= dict.fromkeys(core, "own")
         task = task_of(self.observation_space, self.action_space, arguments)
         self.resolved = self.resolve(Table(self.name, self.defaults), self.preset, task, arguments)
         self.settings, self.family = self.resolved.settings, task.family
-        choices = dict(self.resolved.choices)
+        choices = {**self.resolved.choices, **core}
         self.observation_space = spaces.for_model(self._offered_space, choices.get("model"))
         self.device = choose_device(self.settings.device, is_worth_a_gpu(task, self.settings, choices.get("model")))
         set_up(self.device, self.settings.precision)
@@ -385,7 +390,7 @@ class Agent:
         return spaces.readable(with_codes(spaces.modernise(observations))), spaces.modernise(actions)
 
     @property
-    def _actor_in_use(self) -> Any:
+    def actor_in_use(self) -> Any:
         return self.loop.actor if self.training else self._eval_actor
 
     def _ready_actor(self, lanes: int) -> Any:
@@ -429,7 +434,7 @@ class Agent:
         return seen
 
     def _waiting_actor(self) -> Any:
-        actor = self._actor_in_use
+        actor = self.actor_in_use
         if actor is None or actor.action is None:
             raise ProtocolError(
                 "batch_observe was called without a batch_act before it. Call them, or act and observe, in turn."

@@ -22,7 +22,7 @@ from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.part import Context
 from backtrail.loops.codec import Codec
 from backtrail.loops.parts import Parts
-from backtrail.nn.cores import Core
+from backtrail.nn.cores import Core, Kind, is_gated_rnn
 from backtrail.nn.custom import Reader, Torso, UserSequenceNetwork, UserTorso
 from backtrail.nn.device import image_format, use_bf16
 from backtrail.nn.heads import made_noisy, start_as_published
@@ -56,6 +56,17 @@ class Blueprint(NamedTuple):
     def is_wide(self) -> bool:
         """Whether float64 is kept until it is centred. Apple's GPUs have none."""
         return self.settings.normalize_observations and self.settings.keep_float64 and self.device.type != "mps"
+
+    @property
+    def core(self) -> Kind:
+        if self.settings.core != "own":
+            return self.settings.core
+        if not callable(own := self.choices.get("core")):
+            raise UsageError(
+                "This agent has your own core, which a saved file cannot bring back. Pass the module, or a function "
+                "from a width to one, as core=: bt.load(path, core=...)."
+            )
+        return own
 
     def parts(self) -> dict[str, list[Any]]:
         """A built-in sampler is left out, because it is the same as the setting `prioritized`, and is saved as that."""
@@ -98,7 +109,7 @@ def build_network(
     *,
     previous_actions: int = 0,
     skip: bool = True,
-    hidden_layer: bool = False,
+    hidden_layer: bool | None = None,
     noisy_sigma: float | None = None,
     bare_features: bool = False,
 ) -> Network:
@@ -114,6 +125,15 @@ def build_network(
     kept_in_eval = {part for part in own.modules() if not part.training} if is_left_training else set()  # type: ignore[union-attr]
     with SeededWeights(derive_seed(settings.seed, "weights")):
         if isinstance(model, nn.Module):
+            if (
+                settings.core == "own"
+                or getattr(settings, "tape_length", None)
+                or getattr(settings, "end_to_end", False)
+            ):
+                raise UsageError(
+                    "Your whole network keeps its own state, so it takes no core and cannot learn from episodes that "
+                    "lie end to end. Pass model=bt.nn.Torso(module), and your recurrence as core=."
+                )
             adapter = UserSequenceNetwork if hasattr(model, "state_size") else PlainNetwork
             network = (PfrlRecurrentNetwork if is_pfrl_recurrent(model) else adapter)(model.cpu(), layout, read)
         else:
@@ -124,9 +144,10 @@ def build_network(
                 torso = BuiltinTorso(layout, model, settings.hidden_size)
                 if bare_features:
                     torso.size, torso.dense = torso.dense[0].in_features, nn.Sequential()  # type: ignore[assignment]
-            core = Core(settings.core, torso.size, previous_actions, skip, hidden_layer) if settings.recurrent else None
+            hidden_layer = not is_gated_rnn(settings.core) if hidden_layer is None else hidden_layer
+            core = Core(plan.core, torso.size, previous_actions, skip, hidden_layer) if settings.recurrent else None
             # cuDNN differentiates a recurrent layer only in training mode.
-            has_modes = isinstance(model, Torso) or settings.recurrent
+            has_modes = isinstance(model, Torso) or (settings.recurrent and settings.core != "linear")
             network = ComposedNetwork(torso, torso.size, core, lambda noise: make_head(torso.size, noise), has_modes)
             if not settings.small_outputs:
                 start_as_published(network.head)
@@ -155,7 +176,9 @@ def place(network: Network, plan: Blueprint, reads_screens: bool = False) -> Non
     """Move it to its device, and choose how its traces are replayed there."""
     network.to(plan.device).eval().set_training(True)
     network.device = plan.device
-    network.traced.backend = backend_for(network, reads_screens, plan.settings.optimization)
+    network.traced.backend = network.traced_aside.backend = backend_for(
+        network, reads_screens, plan.settings.optimization
+    )
 
 
 def context_of(plan: Blueprint, network: Network, parts: Parts, valuation: object = None) -> Context:
@@ -247,7 +270,11 @@ def _windows(
         n_step = round(max(n_step.start, n_step.end))
     elif callable(n_step):
         n_step = 1 if isinstance(n_step, MissingPart) else round(n_step(0))
-    shape = (settings.sequence_length, settings.period, settings.burn_in, state_size) if state_size else ()
+    shape = (
+        (settings.sequence_length, settings.period, settings.burn_in, state_size, settings.tape_length or 0)
+        if state_size
+        else ()
+    )
     windows = Windows(make_store(lanes), max(n_step, reach), *shape)
     windows.require_room(settings.replay_capacity)
     row = 4 * sum(int(np.prod(column.shape)) for column in windows.store.obs) + 8 * network.embedding_size + 32

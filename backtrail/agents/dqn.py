@@ -38,6 +38,7 @@ from backtrail.replay.batch import Rows
 from backtrail.schedules import Exponential, Linear
 from backtrail.settings.common import PRESETS, SCREEN_PRESETS
 from backtrail.settings.q import QSettings
+from backtrail.settings.resolution import ON_A_TAPE
 
 STOCHASTIC_EPSILON = 0.01
 
@@ -106,7 +107,7 @@ VECTOR: dict[str, Any] = {
     "optimization.lr_decay_steps": 20_000,
 }
 
-_R2D2 = {"value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
+_R2D2 = {"core": "lstm", "value_rescaling": True, "priorities.initial": "acting", "minibatch_size": 16}
 # Short windows and a narrow core pay for more updates, since each of their steps goes through the network.
 _WINDOWS = _R2D2 | {
     "sequence_length": 8,
@@ -124,28 +125,24 @@ RECURRENT_LIGHT = LIGHT | _WINDOWS | {
     "optimization.weight_decay": 0.1,
     "optimization.lr_decay_steps": None,
 }  # fmt: skip
-RECURRENT_GRID = GRID | _R2D2 | {"update_interval": 64}
-RECURRENT_VECTOR = _R2D2 | {
-    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.05, 15_000)",
-    "lr": 1e-3,
+EPISODES: dict[str, Any] = ON_A_TAPE | {
+    "explorer": "EpsilonZGreedy(1.0, 0.02, 30_000, longest=300)",
+    "minibatch_size": 2,
+    "value_rescaling": True,
+    "head": "TwoHorizons(0.5)",
+    "target": "LambdaReturn(0.8)",
+    "gamma": 0.995,
+    "lr": 2e-3,
     "dueling": True,
-    "n_step": 3,
-    "sequence_length": 20,
-    "burn_in": 4,
-    "update_interval": 16,
-    "target_update_interval": 400,
-    "optimization.final_lr_ratio": 0.05,
-    "optimization.lr_decay_steps": 80_000,
-}
-# A long horizon's noise drowns the small differences in value that a memory has to be learned from.
-RECURRENT_TABLE = RECURRENT_VECTOR | {
-    "gamma": 0.95,
-    "lr": 3e-3,
-    "n_step": 1,
+    "advantage_learning": 0.9,
     "hidden_size": 64,
-    "optimization.epsilon": 1e-7,
-    "optimization.final_lr_ratio": 0.2,
-    "optimization.lr_decay_steps": 100_000,
+    "recurrence.hidden_layer": True,
+    "update_interval": 8,
+    "target_update_interval": 64,
+    "optimization.max_grad_norm": 1.0,
+    "optimization.weight_decay": 0.05,
+    "optimization.final_lr_ratio": 0.1,
+    "optimization.lr_decay_steps": None,
 }
 _LONG = {"replay_capacity": 1_000_000, "optimization.lr_decay_steps": None}
 
@@ -153,9 +150,9 @@ _LONG = {"replay_capacity": 1_000_000, "optimization.lr_decay_steps": None}
 TABLES: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
     ("quick", "atari"): (ATARI, ATARI | _WINDOWS),
     ("quick", "screen"): (SCREEN, SCREEN | _WINDOWS),
-    ("quick", "grid"): (GRID, RECURRENT_GRID),
-    ("quick", "vector"): (VECTOR, RECURRENT_VECTOR),
-    ("quick", "table"): (VECTOR, RECURRENT_TABLE),
+    ("quick", "grid"): (GRID, EPISODES),
+    ("quick", "vector"): (VECTOR, EPISODES),
+    ("quick", "table"): (VECTOR, EPISODES),
     ("light", "atari"): (LIGHT, RECURRENT_LIGHT | _ATARI_REPLAY),
     ("light", "screen"): (LIGHT, RECURRENT_LIGHT),
     ("long", "atari"): (ATARI | _LONG, ATARI | _WINDOWS | _LONG),

@@ -24,12 +24,13 @@ from backtrail.learners.teams import TeamBatch, TeamLearner
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.team_actor import USUAL_CHOOSER, USUAL_NOISE
 from backtrail.loops.team_layout import TeamLayout
+from backtrail.nn.cores import Kind
 from backtrail.nn.device import upload
 from backtrail.nn.members import Members
 from backtrail.nn.teams import MaddpgNetwork
 from backtrail.ops.mixed_actions import gumbel_softmax, log_prob_and_entropy
 from backtrail.replay.batch import Batch
-from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
+from backtrail.settings.resolution import ON_A_TAPE, PUBLISHED, Resolved, Table, Task, resolve
 from backtrail.settings.teams import MaddpgSettings
 
 LOG_STD_RANGE = (-3.0, 1.0)
@@ -60,8 +61,8 @@ PAPER = EVERY_PRESET | PUBLISHED | {
 }  # fmt: skip
 # By preset: the feed-forward agents' table, and the recurrent ones', whose minibatch counts windows.
 PRESETS = {
-    "quick": (QUICK, QUICK | {"minibatch_size": 32}),
-    "paper": (PAPER, PAPER | {"minibatch_size": 64}),
+    "quick": (QUICK, QUICK | ON_A_TAPE),
+    "paper": (PAPER, PAPER | {"minibatch_size": 64, "core": "lstm"}),
 }
 
 
@@ -185,16 +186,16 @@ class MADDPG(TeamAgent):
     resolve, build = staticmethod(resolve_maddpg), staticmethod(build_maddpg)
 
 
-def _network(settings: MaddpgSettings, team: TeamLayout) -> MaddpgNetwork:
+def _network(settings: MaddpgSettings, team: TeamLayout, kind: Kind) -> MaddpgNetwork:
     count, n_in, n_out, size = len(team.names), team.n_features, team.n_actions, settings.hidden_size or 64
     if settings.model_others and count < 2:
         raise UsageError("model_others=True needs a team of two or more. Leave it out.")
-    gain, core = 0.01 if settings.small_outputs else 1, settings.core if settings.recurrent_actor else None
+    gain, core = 0.01 if settings.small_outputs else 1, kind if settings.recurrent_actor else None
     as_actor: dict[str, Any] = dict(core=core, n_previous=n_out, head_gain=gain)
     actors = Members(count, n_in, size, n_out, shared=settings.share_weights, **as_actor)
     memories = models = None
     if settings.recurrent_critic:
-        memories = Members(count, count * n_in, size, size, core=settings.core, n_previous=count * n_out, head_gain=1)
+        memories = Members(count, count * n_in, size, size, core=kind, n_previous=count * n_out, head_gain=1)
     critics = Members(
         count, count * (n_in + n_out) + team.n_state + (size if memories else 0), 2 * size, 1, head_gain=gain
     )

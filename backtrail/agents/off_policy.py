@@ -9,6 +9,7 @@ import torch
 from backtrail.agents.arguments import as_explorer
 from backtrail.agents.base import Agent
 from backtrail.base.errors import UsageError
+from backtrail.base.seeding import stream
 from backtrail.compat.pfrl import PfrlExplorer
 from backtrail.envs.goals import Judge
 from backtrail.loops.off_policy import OffPolicyLoop
@@ -72,6 +73,13 @@ class OffPolicyAgent(Agent):
         if replay is None or not replay.store.holds(ids).all():
             return None
         return self.loop.codec.nested(replay.store.read(ids % replay.store.size))
+
+    def _onlooker(self, lanes: int) -> Any:
+        """A greedy actor that stands where the one in use does."""
+        fresh, actor = self.loop.new_actor(lanes, stream(0), None, "greedy"), self.actor_in_use
+        if actor is not None and actor.lanes == lanes:
+            fresh.follow(actor)
+        return fresh
 
     def _sync(self) -> None:
         """Looked up at each call, as PFRL's users replace that method on a live agent."""

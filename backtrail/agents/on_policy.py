@@ -60,6 +60,8 @@ def resolve_actor_critic(
     tables = [*first_tables(preset, task), Table(name, presets[name]), agent]
     for table in own_model_tables(task, given):  # the critic's head is ours, so it can learn in any units
         tables.append(Table(table.name, {key: x for key, x in table.values.items() if key != "normalize_returns"}))
+    if is_recurrent and preset == "quick" and task.family != "screen" and task.own_model != "network":
+        tables.append(Table(name, {"end_to_end": True, "sequence_length": 2048}))
     if task.family in ("vector", "table") and task.own_model != "torso" and not is_recurrent:
         tables.append(Table(name, {"separate_critic": True}))
     tables += [Table("with continuous actions", presets.get(f"{preset} continuous", {"beta": 0.0}))] * task.continuous
@@ -120,7 +122,9 @@ def build_on_policy(
 
 
 def build_actor_critic(agent: str, learner: type[ActorCriticLearner], plan: building.Blueprint) -> OnPolicyLoop:
-    make_rollout = functools.partial(Rollout, steps=plan.settings.update_interval)
+    settings = plan.settings
+    context = settings.sequence_length if settings.recurrent and settings.end_to_end else 0
+    make_rollout = functools.partial(Rollout, steps=settings.update_interval, context=context)
     loop = build_on_policy(plan, agent, learner, functools.partial(_critic, plan), make_rollout)
     row = sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in loop.codec.layout.leaves) + 64
     require_fit(plan.settings.update_interval * row, "A rollout", "Lower update_interval.")

@@ -2,23 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from backtrail.agents.off_policy import OffPolicyAgent
 from backtrail.base.errors import ProtocolError, UsageError
-from backtrail.base.seeding import stream
 from backtrail.envs.normalisers import reward_unit
 from backtrail.explorers.legal import best_legal
-from backtrail.learners.head import Distribution
+from backtrail.learners.head import Distribution, Valuation
+from backtrail.learners.q import QLearner
 from backtrail.nn.device import to_host
 from backtrail.planning.planner import Explanation
 
 
 class QAgent(OffPolicyAgent):
+    learner: QLearner
+
     @property
-    def valuation(self) -> Any:
+    def valuation(self) -> Valuation:
         return self.learner.valuation
 
     def q_values(self, batch_obs: object, planned: bool = False, action_mask: object = None) -> np.ndarray:
@@ -85,10 +86,3 @@ class QAgent(OffPolicyAgent):
             yield
         finally:
             self.loop.plans_in_evaluation, self._decider = before
-
-    def _onlooker(self, lanes: int) -> Any:
-        """A greedy actor that stands where the one in use does."""
-        fresh, actor = self.loop.new_actor(lanes, stream(0), None, "greedy"), self._actor_in_use
-        if actor is not None and actor.lanes == lanes:
-            fresh.follow(actor)
-        return fresh

@@ -45,6 +45,7 @@ RAINBOW = NATURE | {
 # replays each step about once.
 R2D2_TARGET_UPDATES = 2500
 R2D2 = NATURE | {
+    "core": "lstm",
     "value_rescaling": True,
     "priorities.initial": "acting",
     "explorer": "PerEnvEpsilonGreedy(0.4, 7.0)",

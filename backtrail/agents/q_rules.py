@@ -11,6 +11,7 @@ from backtrail.settings.planning import planner_defaults, require_planners_own, 
 from backtrail.settings.q import QSettings
 from backtrail.settings.resolution import (
     ATARI_RULES,
+    GIVEN,
     Resolved,
     Table,
     Task,
@@ -22,6 +23,7 @@ from backtrail.settings.resolution import (
 )
 
 Presets = Mapping[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]]
+N_STEP = {"target": "NStep()", "n_step": 3}  # where returns cannot be swept back
 SHORTEST_WITH_GAPS = 4  # the least n_step that advantage learning is a default for, off Atari
 
 
@@ -61,6 +63,8 @@ def _with_model(found: Resolved, task: Task) -> Iterator[Table]:
     if task.own_model == "network":  # its outputs are to be the action values themselves
         plain = {"dueling": False, "noisy": False, "value_rescaling": False, "advantage_learning": 0.0}
         yield Table("with your own whole network", plain)
+        if name_of(found.choices.get("head")) == "TwoHorizons":
+            yield Table("with your own whole network", {"head": "Scalar()"})
     if task.own_model:  # which gets the environment's own dtype
         yield Table("with your own model", {"augment": []} if found.choices.get("augment") else {})
     if found.settings.hidden_size and found.choices.get("model") in ("nature", "impala"):
@@ -74,12 +78,15 @@ def _with_model(found: Resolved, task: Task) -> Iterator[Table]:
 
 def _with_parts(found: Resolved) -> Iterator[Table]:
     head, target, sampler = (found.choices.get(kind) for kind in ("head", "target", "sampler"))
+    sweeps_by_default = found.origins.get("target") != GIVEN and name_of(target) == "LambdaReturn"
+    if sweeps_by_default and (not _is_scalar(head) or found.origins.get("n_step") == GIVEN):
+        yield Table("with n_step" if _is_scalar(head) else "with a distributional head", N_STEP)
     if not _is_scalar(head):
         own_loss = {"loss": "huber", "priorities.initial": "max", "advantage_learning": 0.0}
         yield Table("with a distributional head", own_loss)
     if not getattr(head, "takes_any_units", True):
         yield Table("with a head in reward units", {"normalize_returns": False})
-    if name_of(target) not in ("none", "NStep"):
+    if name_of(target) not in ("none", "NStep", "LambdaReturn"):
         yield Table("with another target", {"advantage_learning": 0.0})
     if name_of(target) == "QLambda" and isinstance(n_step := found.settings.n_step, Schedule):
         yield Table("with QLambda", {"n_step": round(n_step.end)})  # each of its steps takes a pass of the network
@@ -91,6 +98,8 @@ def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
     """Where rewards are sparse, shorter returns cannot overturn the gaps that advantage learning has widened early."""
     n_step = found.settings.n_step
     n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
+    if name_of(found.choices.get("target")) == "LambdaReturn":
+        return
     if not task.is_atari and (callable(n_step) or n_step < SHORTEST_WITH_GAPS):
         yield Table("with a shorter n_step", {"advantage_learning": 0.0})
 
@@ -102,6 +111,8 @@ def _with_branches(found: Resolved, task: Task) -> Iterator[Table]:
         else:
             yield Table("with branching", {"advantage_learning": 0.0, "priorities.initial": "max"})
             yield Table("with branching", {"recurrence.previous_inputs": False} if found.settings.recurrent else {})
+            if name_of(found.choices.get("head")) == "TwoHorizons":
+                yield Table("with branching", {"head": "Scalar()", "value_rescaling": False, **N_STEP})
 
 
 def _with_recurrence(found: Resolved, preset: str) -> Iterator[Table]:
@@ -132,4 +143,4 @@ def _require_agreement(found: Resolved) -> None:
 
 
 def _is_scalar(head: object) -> bool:
-    return getattr(head, "is_scalar", name_of(head) in ("none", "Scalar"))
+    return getattr(head, "is_scalar", name_of(head) in ("none", "Scalar", "TwoHorizons"))

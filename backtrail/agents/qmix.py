@@ -26,12 +26,13 @@ from backtrail.learners.results import Loss
 from backtrail.learners.teams import TeamBatch, TeamLearner
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.team_layout import TeamLayout
+from backtrail.nn.cores import Kind
 from backtrail.nn.device import to_host
 from backtrail.nn.members import Members
 from backtrail.nn.mixers import MonotonicMixer, NoMixer, SumMixer
 from backtrail.nn.teams import QmixNetwork
 from backtrail.ops.td import bootstrap_value
-from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
+from backtrail.settings.resolution import ON_A_TAPE, PUBLISHED, Resolved, Table, Task, resolve
 from backtrail.settings.teams import QmixSettings
 
 EVERY_PRESET = {
@@ -45,7 +46,6 @@ QUICK = EVERY_PRESET | {
     "gamma": 0.8,
     "lr": 2e-3,
     "minibatch_size": 256,
-    "sequence_length": 8,
     "update_interval": 32,
     "target_update_interval": 640,
     "replay_capacity": 200_000,
@@ -65,7 +65,7 @@ PAPER = EVERY_PRESET | PUBLISHED | {
     "optimization.algorithm": "rmsprop_torch",
 }  # fmt: skip
 # By preset: the feed-forward agents' table, and the recurrent ones', whose minibatch counts windows.
-PRESETS = {"quick": (QUICK, QUICK | {"minibatch_size": 32}), "paper": (PAPER, PAPER)}
+PRESETS = {"quick": (QUICK, QUICK | ON_A_TAPE | {"tape_length": 256}), "paper": (PAPER, PAPER)}
 
 
 def resolve_qmix(agent: Table, preset: str, task: Task, given: Mapping[str, Any]) -> Resolved:
@@ -130,7 +130,7 @@ class QMIX(TeamAgent):
 
     def q_values(self, batch_obs: object) -> dict[Any, np.ndarray]:
         """Each agent's action values [B, A] of `batch_obs`, from its current states if it acts in B environments."""
-        actor, team = self._actor_in_use, self.loop.codec
+        actor, team = self.actor_in_use, self.loop.codec
         obs = team.encode(team.batched(batch_obs, self._expected_status(), None, None), self.t).obs
         if actor is None or actor.lanes != len(obs[0]):
             actor = self.loop.new_actor(len(obs[0]), stream(0), None, "greedy")
@@ -138,7 +138,7 @@ class QMIX(TeamAgent):
         return {name: q[:, i, : team.actions[i].size] for i, name in enumerate(team.names)}
 
 
-def _network(settings: QmixSettings, team: TeamLayout) -> QmixNetwork:
+def _network(settings: QmixSettings, team: TeamLayout, core: Kind) -> QmixNetwork:
     count = len(team.names)
     members = Members(
         count,
@@ -146,7 +146,7 @@ def _network(settings: QmixSettings, team: TeamLayout) -> QmixNetwork:
         settings.hidden_size or 64,
         team.n_actions,
         shared=settings.share_weights,
-        core=settings.core if settings.recurrent else None,
+        core=core if settings.recurrent else None,
         n_previous=team.n_actions,
         neighbours=_neighbour_lists(settings.neighbours, [str(name) for name in team.names]),
         head_gain=0.01 if settings.small_outputs else 1,

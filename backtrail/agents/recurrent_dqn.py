@@ -1,7 +1,6 @@
-"""Recurrent DQN. An LSTM carries a state through each episode, and the learner trains on windows of steps.
+"""Recurrent DQN. A core carries a state through each episode, and the learner trains on whole episodes.
 
-Each window starts from a stored state and a burn-in: see `QLearner.prepare` in learners/q.py. The other defaults
-are the RECURRENT tables in dqn.py.
+Its loss is DQN's, and its defaults are EPISODES, both in dqn.py. nn/cores.py has the cores.
 """
 
 from typing import Any, ClassVar
@@ -10,7 +9,7 @@ from backtrail.agents.dqn import DQN
 
 
 class RecurrentDQN(DQN):
-    """Double DQN with `recurrent=True`, trained as R2D2 is (Kapturowski et al. 2019)."""
+    """Double DQN with `recurrent=True`. With `preset="paper"` it is R2D2 (Kapturowski et al. 2019)."""
 
     name = "recurrent-dqn"
     defaults: ClassVar[dict[str, Any]] = {"double": True, "recurrent": True}

@@ -21,6 +21,7 @@ from backtrail.learners.policy import PolicyExtras, PolicyLearner
 from backtrail.learners.results import Loss, UpdateResult
 from backtrail.loops.on_policy import OnPolicyLoop
 from backtrail.loops.rollout import EpisodeRollout
+from backtrail.nn.cores import of_like_length
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.heads import LinearHead
 from backtrail.ops.returns import reward_to_go
@@ -36,7 +37,6 @@ from backtrail.settings.resolution import (
 
 MOMENTS_RATE = 0.5  # how far each batch moves the mean and variance that normalise the returns
 ROWS_AT_ONCE = 256  # observations in a feed-forward backward pass, if they are images
-MOST_PADDED = 4  # times their own steps, that recurrent episodes may take up side by side
 _Piece = tuple[np.ndarray, np.ndarray, np.ndarray | None, Augmentation]  # rows, where they are valid, and the state
 
 # Once every episode succeeds, what is left of the gradient is noise. Normalised advantages and a tight clip each keep
@@ -50,6 +50,7 @@ VECTOR = {
 }
 # A core forgets more easily still, and the baseline's loss is noise to it too.
 RECURRENT_VECTOR = {
+    "backprop_steps": 2048,
     "lr": 5e-4,
     "normalize_advantages": False,
     "baseline_weight": 0.1,
@@ -138,6 +139,7 @@ def _read_moments(baseline: Baseline, incompatible_keys: object) -> None:
 
 class ReinforceLearner(PolicyLearner):
     extras: Baseline
+    settings: ReinforceSettings
     statistic_names, first_statistics = ("average_loss", "average_entropy", "grad_norm"), 2
 
     def minibatches(self, episodes: Episodes) -> list[Episodes]:
@@ -173,7 +175,7 @@ class ReinforceLearner(PolicyLearner):
             yield rows, np.ones(rows.shape, bool), state, self.augmentation.drawn(rows.size, self.device)
 
     def _sequences(self, episodes: Episodes) -> Iterator[_Piece]:
-        for some in _of_like_length(episodes.lengths):
+        for some in of_like_length(episodes.lengths):
             rows, valid = episodes.windows(episodes.starts[some], episodes.lengths[some])
             drawn, steps = self.augmentation.drawn(len(some), self.device), self.settings.backprop_steps
             for first in range(0, len(rows), steps):
@@ -212,16 +214,6 @@ class ReinforceLearner(PolicyLearner):
         first = sum(part.shape[1] for part in parts[: group.rank])
         mine = slice(first, first + len(rows))
         return advantage[mine], self.extras.normalise(to_go)[mine]
-
-
-def _of_like_length(lengths: np.ndarray) -> Iterator[np.ndarray]:
-    """Groups of episodes, so that many short ones are never padded to one long one."""
-    left = np.argsort(-lengths, kind="stable")
-    while len(left):
-        padded = lengths[left[0]] * np.arange(1, len(left) + 1)
-        count = np.count_nonzero(padded <= MOST_PADDED * lengths[left].cumsum())
-        yield np.sort(left[:count])
-        left = left[count:]
 
 
 def build_reinforce(plan: Blueprint) -> OnPolicyLoop:

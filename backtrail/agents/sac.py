@@ -13,7 +13,7 @@ from torch import Tensor
 from backtrail.agents.building import Blueprint
 from backtrail.agents.two_critics import TwoCriticAgent, build_loop, codec_for, tables_for
 from backtrail.base.errors import UsageError
-from backtrail.learners.critics import CriticLearner, CriticValues, Transitions, embed
+from backtrail.learners.critics import CriticLearner, CriticValues, Embeddings, Transitions
 from backtrail.learners.results import Loss
 from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
@@ -65,8 +65,9 @@ class SacLearner(CriticLearner):
         x, network, target = tensors, self.network, self.target_network
         log_alpha = network.temperature.log_alpha
         alpha = log_alpha.detach().exp()
+        embeddings = Embeddings(network, target, x)
         with torch.no_grad():
-            output, later = network.head(embed(network, x.next_obs)), embed(target, x.next_obs)
+            output, later = network.head(embeddings.later(network)), embeddings.later(target)
             if network.squashes:
                 action, log_prob = self._drawn(output, x.noise[1], x.next_legal)
                 next_value = target.critics(later, action).amin(0) - alpha * log_prob
@@ -74,7 +75,7 @@ class SacLearner(CriticLearner):
                 next_q, next_entropy = _expected(output, target.critics(later).amin(0), x.next_legal)
                 next_value = next_q + alpha * next_entropy
 
-        embedding = embed(network, x.obs, training=True)
+        embedding = embeddings.now
         output = network.head(embedding.detach())
         if network.squashes:
             q, spread = self._taken(embedding, x.action)
@@ -85,12 +86,12 @@ class SacLearner(CriticLearner):
             all_q = network.critics(embedding)
             q, spread = select(all_q, x.action.expand(2, -1)), None
             policy_q, entropy = _expected(output, all_q.detach().amin(0), x.legal)
-        policy_loss = -x.batch.mean(policy_q + alpha * entropy)
-        temperature_loss = log_alpha * x.batch.mean(entropy.detach() - self._entropy_target(x, output))
+        policy_loss = -x.mean(policy_q + alpha * entropy)
+        temperature_loss = log_alpha * x.mean(entropy.detach() - self._entropy_target(x, output))
 
-        logged = dict(policy_loss=policy_loss, average_entropy=entropy.detach().mean(), temperature=alpha)
-        values = CriticValues(embedding[None], q)
-        others = policy_loss + temperature_loss + (0 if spread is None else x.batch.mean(spread))
+        logged = dict(policy_loss=policy_loss, average_entropy=x.average(entropy), temperature=alpha)
+        values = CriticValues(x.by_step(embedding), q)
+        others = policy_loss + temperature_loss + (0 if spread is None else x.mean(spread))
         return self.with_critic_loss(x, values, next_value, others, **logged)
 
     def _taken(self, embedding: Tensor, action: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -12,7 +12,7 @@ import torch
 from backtrail.agents.building import Blueprint
 from backtrail.agents.two_critics import TwoCriticAgent, build_loop, codec_for, tables_for
 from backtrail.explorers import AdditiveGaussian
-from backtrail.learners.critics import CriticLearner, CriticValues, Transitions, embed
+from backtrail.learners.critics import CriticLearner, CriticValues, Embeddings, Transitions
 from backtrail.learners.results import Loss, UpdateResult
 from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
@@ -56,19 +56,20 @@ class Td3Learner(CriticLearner):
 
     def loss(self, tensors: Transitions) -> Loss:
         x, network, target, settings = tensors, self.network, self.target_network, self.settings
+        embeddings = Embeddings(network, target, x)
         with torch.no_grad():
-            later, noise = embed(target, x.next_obs), settings.target_noise * x.noise[1]
+            later, noise = embeddings.later(target), settings.target_noise * x.noise[1]
             action = smoothed_action(target.head(later).tanh(), noise, settings.target_noise_clip)
             next_value = target.critics(later, action).amin(0)
 
-        embedding = embed(network, x.obs, training=True)
-        values = CriticValues(embedding[None], network.critics(embedding, x.action))
+        embedding = embeddings.now
+        values = CriticValues(x.by_step(embedding), network.critics(embedding, x.action))
         if not self.is_policys_turn:
             return self.with_critic_loss(x, values, next_value, 0)
         output = network.head(embedding.detach())
         with held_fixed(first := network.critics[0]):
             policy_q = first(torch.cat([embedding.detach(), output.tanh()], 1))[:, 0]
-        policy_loss = x.batch.mean(settings.saturation_penalty * output.square().mean(1) - policy_q)
+        policy_loss = x.mean(settings.saturation_penalty * output.square().mean(1) - policy_q)
         return self.with_critic_loss(x, values, next_value, policy_loss, policy_loss=policy_loss)
 
     def update(self, batch: Batch) -> UpdateResult:

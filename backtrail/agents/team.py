@@ -24,6 +24,7 @@ from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.team_actor import TeamActor
 from backtrail.loops.team_layout import TeamLayout
+from backtrail.nn.cores import Kind
 from backtrail.nn.device import use_bf16
 from backtrail.nn.network import Network
 from backtrail.nn.seeding import SeededWeights
@@ -126,7 +127,7 @@ class TeamAgent(OffPolicyAgent):
         return readable(TeamSpaces(next(both), getattr(observations, "state", None))), TeamSpaces(next(both))
 
     def _expected_status(self) -> np.ndarray | None:
-        return getattr(self._actor_in_use, "status", None)
+        return getattr(self.actor_in_use, "status", None)
 
     def _team_seen(self, batch_obs: object, status: np.ndarray | None, masks: object, states: object, t: int) -> Seen:
         team = self.loop.codec
@@ -140,7 +141,7 @@ class TeamAgent(OffPolicyAgent):
 
 def build_team(
     plan: Blueprint,
-    make_network: Callable[[Any, TeamLayout], Network],
+    make_network: Callable[[Any, TeamLayout, Kind], Network],
     make_learner: Callable[..., Learner],
     usual_explorer: Callable[[TeamLayout], Explorer],
 ) -> OffPolicyLoop:
@@ -156,7 +157,7 @@ def build_team(
         Parts(plan.parts(), settings.seed),
     )
     with SeededWeights(derive_seed(settings.seed, "weights")):
-        network = make_network(settings, team)
+        network = make_network(settings, team, plan.core)
     inputs = dict(features=Standardiser((len(team.names), team.n_features)), state=Standardiser((team.n_state,)))
     network.units = Units(inputs if settings.normalize_observations else {}, settings.normalize_returns)
     network.bf16 = use_bf16(settings.precision, plan.device, worthwhile=False)

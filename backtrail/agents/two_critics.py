@@ -18,7 +18,7 @@ from backtrail.base.errors import UsageError
 from backtrail.base.seeding import derive_seed
 from backtrail.envs.normalisers import reward_unit
 from backtrail.explorers import AdditiveGaussian, Explorer, Greedy
-from backtrail.learners.critics import CriticLearner, embed
+from backtrail.learners.critics import CriticLearner
 from backtrail.learners.gradient_step import GradientStep, OwnScheduler
 from backtrail.learners.optimizers import OwnOptimizer
 from backtrail.loops.codec import Codec
@@ -33,6 +33,7 @@ from backtrail.nn.initialization import initialize
 from backtrail.nn.seeding import SeededWeights
 from backtrail.settings.resolution import (
     ATARI_RULES,
+    ON_A_TAPE,
     Table,
     Task,
     is_prioritized,
@@ -48,6 +49,8 @@ EVERY_PRESET = {
     "optimization.epsilon": 1e-8,
     "optimization.max_grad_norm": None,  # one norm over all the losses would let the critics' errors slow the policy
 }
+RECURRENT = ON_A_TAPE | {"tape_length": 256, "minibatch_size": 2, "hidden_size": 64, "update_interval": 2}
+RECURRENT_SCREEN = {"sequence_length": 8, "burn_in": 4, "minibatch_size": 16, "update_interval": 16}
 IMAGES = {"lr": 3e-4, "minibatch_size": 64, "update_interval": 4, "target_update_interval": 4, "n_step": 3}
 
 
@@ -67,6 +70,8 @@ def tables_for(
         tables.append(Table("quick images", IMAGES))
     elif task.family == "screen":
         tables.append(Table("paper screen", {"model": "nature"}))
+    if given.get("recurrent") is True:
+        tables.append(Table("recurrent", RECURRENT_SCREEN if task.family == "screen" else RECURRENT))
     if preset == "paper" and not task.is_atari and task.family == "screen":  # a million would not fit in memory
         tables.append(Table("paper screen", {"replay_capacity": 100_000}))
     if preset == "paper" and values.get("first_hidden_size") and "hidden_size" in given:
@@ -134,7 +139,7 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
     """
     settings, model, last = plan.settings, plan.choices["model"], plan.settings.hidden_size or USUAL_WIDTH
     widths = [last] if settings.first_hidden_size == 0 else [settings.first_hidden_size or last, last]
-    is_bare = not codec.layout.has_images and isinstance(model, str)
+    is_bare = not codec.layout.has_images and isinstance(model, str) and not settings.recurrent
     if model == "tanh":
         raise UsageError("On vectors this agent has no torso, and its own layers use ReLU. Leave model out.")
     if is_bare and settings.precision == "bf16":
@@ -144,7 +149,8 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
         codec.layout,
         make_head=lambda size, _: perceptron(size, widths, outputs),
         read=lambda output, _: output,
-        bare_features=is_bare or (model == "nature" and len(widths) == 1),
+        previous_actions=codec.size if codec.actions.is_index else 0,
+        bare_features=is_bare or (model == "nature" and len(widths) == 1 and not settings.recurrent),
     )
     inputs, values = (network.embedding_size + codec.size, 1) if codec.continuous else (network.embedding_size, outputs)
     kind: Any = Critics
@@ -170,6 +176,8 @@ def _is_warming_up(replay_start_size: int, gradient_step: GradientStep, t: int) 
 
 
 class TwoCriticAgent(OffPolicyAgent):
+    learner: CriticLearner
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -187,16 +195,19 @@ class TwoCriticAgent(OffPolicyAgent):
 
     @torch.no_grad()
     def critic_values(self, batch_obs: object, actions: ArrayLike) -> np.ndarray:
-        """Both critics' values [2, B] of the environment's `actions` at `batch_obs`, in reward units."""
+        """Both critics' values [2, B] of the environment's `actions` at `batch_obs`, in reward units.
+
+        A recurrent agent uses its current states if it is acting in B environments, and otherwise starts afresh.
+        """
         obs, taken = (
             self.loop.codec.seen(batch_obs, None, self.t).obs,
             self.actions.from_env(actions, check_boxes=False),
         )
         if len(taken) != len(obs[0]):
             raise UsageError(f"There are {len(taken)} actions for {len(obs[0])} observations. Give one for each.")
-        embedding = embed(self.network, tuple(upload(x, self.device) for x in obs))
+        embedding = upload(self._onlooker(len(taken)).look(obs)[1], self.device)
         if self.network.squashes:
-            q = to_host(self.network.critics(embedding, upload(taken, self.device)))
+            q = to_host(self.learner.network.critics(embedding, upload(taken, self.device)))
         else:
-            q = to_host(self.network.critics(embedding))[:, np.arange(len(taken)), taken]
+            q = to_host(self.learner.network.critics(embedding))[:, np.arange(len(taken)), taken]
         return q * self.network.units.reward_scale * reward_unit(self)

@@ -2,4 +2,4 @@
 
 import lazy_loader
 
-__getattr__, __dir__, _ = lazy_loader.attach(__name__, ["adam", "steps"])  # numba takes a while to import
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, ["adam", "scan", "steps"])  # numba takes a while to import

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from backtrail.kernels import scan
 from backtrail.kernels.jit import summing, vectorised
 from backtrail.kernels.matmul import matmul
 from backtrail.kernels.taps import WIDTH
@@ -22,7 +23,7 @@ F = np.float32
 Op = enum.IntEnum(  # type: ignore[misc]
     "Op",
     "ADD SUB MUL DIV MAX MIN LT LE EQ WHERE GATE RELU ABS SQRT EXP TANH TANH_SLOPE LOG LOG1P ASINH "
-    "COPY MATMUL SUM AMAX ARGMAX GATHER SCATTER SCATTER_ADD NORM NORM_BACKWARD",
+    "COPY MATMUL SUM AMAX ARGMAX GATHER SCATTER SCATTER_ADD NORM NORM_BACKWARD SCAN SCAN_BACKWARD",
 )
 
 
@@ -51,8 +52,12 @@ def run(table: np.ndarray, first: int, end: int) -> bool:
                 return False
         elif op == Op.NORM:
             _layer_norm(at, sizes[0], sizes[1])
-        else:
+        elif op == Op.NORM_BACKWARD:
             _layer_norm_backward(at, sizes[0], sizes[1])
+        elif op == Op.SCAN:
+            scan.forward(at, sizes)
+        else:
+            scan.backward(at, sizes)
     return True
 
 
@@ -102,13 +107,12 @@ def _arithmetic(op: int, out: Any, a: Any, b: Any, third: int, count: int, dtype
 
 @vectorised
 def _function(op: int, out: Any, a: Any, count: int) -> None:
-    """RELU works in place."""
-    if op == Op.RELU:
+    if op == Op.RELU:  # on explicit vectors, because it mostly works in place
         for i in range(0, count - WIDTH + 1, WIDTH):
-            some = load(out, i, (0,))
+            some = load(a, i, (0,))
             store(out, i, gated(some, some))
         for i in range(count - count % WIDTH, count):
-            out[i] = F(0) if out[i] < F(0) else out[i]
+            out[i] = F(0) if a[i] < F(0) else a[i]
     elif op == Op.ABS:
         for i in range(count):
             out[i] = abs(a[i])

@@ -49,3 +49,34 @@ def sum_rewards(
                 factor, k = 0.0 if is_over else factor * gamma, k + 1
             returns[t, column], discount[t, column], steps[t, column] = total, factor, k
     return returns, discount, steps
+
+
+@jit
+def lengths(starts: np.ndarray, has_action: np.ndarray, lanes: int, most: int) -> np.ndarray:
+    """How many steps follow each of the rows `starts`, up to `most`."""
+    found = np.zeros(len(starts), np.int64)
+    for index in range(len(starts)):
+        slot = starts[index] % len(has_action)
+        while found[index] < most and has_action[slot]:
+            found[index] += 1
+            slot = slot + lanes if slot + lanes < len(has_action) else slot + lanes - len(has_action)
+    return found
+
+
+@jit
+def lay_out(
+    starts: np.ndarray, ends: np.ndarray, lanes: int, size: int, total: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For `total` rows: each one's slot, whether it is a step, and its window. Those begin at the slots `starts`.
+
+    Each takes the rows up to its place in `ends`, and the last row is repeated.
+    """
+    slots, valid, windows = np.empty(total, np.int64), np.empty(total, np.bool_), np.empty(total, np.int64)
+    window, slot = 0, starts[0]
+    for row in range(total):
+        if row == ends[window] and window + 1 < len(ends):
+            window += 1
+            slot = starts[window]
+        slots[row], valid[row], windows[row] = slot, row + 1 < ends[window], window
+        slot = (slot + lanes * valid[row]) % size
+    return slots, valid, windows

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from backtrail.base.observations import Arrays
 from backtrail.learners.augmentation import Augmentation
+from backtrail.learners.base import CUT_SHARE
 from backtrail.learners.episodes import Episodes, Estimates, Minibatch, PolicyBatch, PolicyValues
 from backtrail.learners.policy import PolicyExtras, PolicyLearner
 from backtrail.learners.results import Loss, UpdateResult
+from backtrail.nn.cores import Restarts
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.heads import ValueHead
 from backtrail.nn.network import Given, Network, Obs, kept
 from backtrail.nn.torsos import BuiltinTorso
 from backtrail.nn.units import Units
 from backtrail.ops.returns import gae
+from backtrail.settings.policy import A2cSettings
 from backtrail.tracing.traced import Traced
 
 
@@ -81,6 +84,7 @@ class ActorCriticLearner(PolicyLearner):
     """A subclass writes the `loss`. It may also say how many `passes` there are, and of how many minibatches."""
 
     extras: Critic
+    settings: A2cSettings
     first_statistics, recent_updates, reads_policy = 4, 100, True
     statistic_names: tuple[str, ...] = (
         *("average_value", "average_entropy", "average_value_loss", "average_policy_loss"),
@@ -92,12 +96,19 @@ class ActorCriticLearner(PolicyLearner):
         return 1, 1
 
     def minibatches(self, episodes: Episodes) -> Iterator[Minibatch]:
-        estimates, (rows, valid) = self.estimates(episodes), self._windows(episodes)
-        epochs, count = self.passes(int(valid.sum()))
-        count = min(self.gradient_step.group.gather(min(count, rows.shape[1])))  # the ranks step together
+        estimates, (starts, lengths) = self.estimates(episodes), self._windows(episodes)
+        if self.network.state_size:
+            share = float(np.mean(episodes.state_before[episodes.order[starts]].any(1)))
+            estimates = estimates._replace(statistics={**estimates.statistics, CUT_SHARE: share})
+        epochs, count = self.passes(int(episodes.is_new.sum()))
+        count = min(self.gradient_step.group.gather(min(count, len(starts))))  # the ranks step together
+        rows, valid = (None, None) if self._is_end_to_end else episodes.windows(starts, lengths)
         for _ in range(epochs):
-            for some in np.array_split(self.rng.permutation(rows.shape[1]), count):
-                yield Minibatch(episodes.t, episodes, estimates, rows[:, some], valid[:, some])
+            for some in np.array_split(self.rng.permutation(len(starts)), count):
+                if rows is None or valid is None:
+                    yield Minibatch(episodes.t, episodes, estimates, *episodes.tape(starts[some], lengths[some]))
+                else:
+                    yield Minibatch(episodes.t, episodes, estimates, rows[:, some], valid[:, some])
 
     def estimates(self, episodes: Episodes) -> Estimates:
         """The advantages and the critic's targets. Their statistics span all ranks, and move the critic's units."""
@@ -109,7 +120,9 @@ class ActorCriticLearner(PolicyLearner):
             episodes.reward[rows], value, next_value, episodes.terminal[rows], is_last, gamma, settings.gae_lambda
         )
         target = advantage + episodes.baseline
-        all_advantages, all_targets = np.hstack(self.gradient_step.group.gather(np.stack([advantage, target])))
+        all_advantages, all_targets = np.hstack(
+            self.gradient_step.group.gather(np.stack([advantage, target])[:, episodes.is_new])
+        )
         if settings.normalize_returns and settings.lr != 0:
             critic.measure(all_targets)
         mean, deviation, _ = critic.moments.tolist()
@@ -129,8 +142,7 @@ class ActorCriticLearner(PolicyLearner):
         return self.minibatch_tensors(batch, self.augmentation.drawn(batch.size, self.device))
 
     def minibatch_tensors(self, batch: Minibatch, augment: Augmentation) -> PolicyBatch:
-        state = self.read(batch, lambda x: x.episodes.state_before[x.rows[0]])
-        return self.tensors_of(batch, augment)._replace(state=state)
+        return self.tensors_of(batch, augment)._replace(state=self.read(batch, _first_state))
 
     def after_step(self, result: UpdateResult, loss: Loss) -> None:
         result.statistics |= {"average_loss": result.loss, **result.batch.estimates.statistics}
@@ -143,10 +155,21 @@ class ActorCriticLearner(PolicyLearner):
         terms = dict(average_entropy=entropy, average_value_loss=value_loss, average_policy_loss=loss)
         return Loss(sum(auxiliary.values(), total), terms | logged | auxiliary)
 
+    @property
+    def _is_end_to_end(self) -> bool:
+        return bool(self.network.state_size and self.settings.end_to_end)
+
     def _windows(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-        """Rows [T, windows], and where they are valid. A feed-forward network's windows are single steps."""
+        """Their places in the episodes' `order`, and their lengths. A feed-forward network's are single steps."""
         if not self.network.state_size:
-            return np.arange(len(episodes.reward))[None], np.ones((1, len(episodes.reward)), bool)
+            return episodes.order.argsort(), np.ones(len(episodes.order), np.int64)
         length, steps = self.settings.sequence_length, episodes.by_age
         starts = steps[episodes.age[steps] % length == 0]
-        return episodes.windows(starts, np.minimum(episodes.left[starts], length))
+        lengths = np.minimum(episodes.left[starts], length)
+        has_new = episodes.is_new[episodes.order[starts + lengths - 1]]
+        return starts[has_new], lengths[has_new]
+
+
+def _first_state(batch: Minibatch) -> Any:
+    states = batch.episodes.state_before
+    return states[batch.rows[0]] if batch.first is None else Restarts(batch.first, states[batch.rows])  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ from backtrail.schedules import Scheduled
 from backtrail.tracing.recording import read
 
 R = TypeVar("R")
+CUT_SHARE = "cut_window_share"  # the statistic of windows that begin in mid-episode, where no gradient reaches back
 DORMANT_EVERY = 32  # updates between counts of the dormant units
 DORMANT_BELOW = 0.025  # of the layer's mean activation (Sokar et al. 2023)
 
@@ -74,11 +75,11 @@ class Learner:
         return result
 
     def shapes_of(self, batch: Any) -> Hashable:
-        """All that may differ between the losses of two batches, apart from their tensors' numbers."""
+        """All that may differ between the losses of one `batch` and another, apart from their tensors' numbers."""
         return batch.shapes
 
     def after_step(self, result: UpdateResult, loss: Loss) -> None:
-        """The `loss`'s tensors hold only until the next update."""
+        """Add to the `result` here. The `loss`'s tensors hold only until the next update."""
 
     def _loss_of(self, batch: Any) -> Loss:
         loss = self.loss(self.prepare(batch))

@@ -11,31 +11,75 @@ from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Learner, LearnerParts
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.results import Loss
+from backtrail.learners.unroll import at_rows, first_states, inputs_of
 from backtrail.nn.modes import training_mode
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.td import td_loss, td_target
 from backtrail.replay.batch import Batch
+from backtrail.settings.critics import CriticSettings
 
 
 class Transitions(NamedTuple):
-    """B steps on the device. `next_obs` is n steps on, and `returns` are in the network's units.
+    """The batch's T × B trained steps in one axis N. `later` are the rows n steps on.
 
-    `noise` [2, B, D] is standard normal, for continuous actions at `obs` and at `next_obs`.
+    `returns` are in the network's units. `noise` [2, N, D] is standard normal, for continuous actions at the steps
+    themselves and at the later rows.
     """
 
     batch: Batch
-    obs: Obs
+    augmentation: Augmentation
     action: Tensor
     returns: Tensor
     discount: Tensor
-    next_obs: Obs
+    later: Tensor
     noise: Tensor
     legal: Tensor | None
     next_legal: Tensor | None
 
+    def by_step(self, x: Tensor) -> Tensor:
+        """From [N, ...] to [T, B, ...]."""
+        return x.unflatten(0, (self.batch.length, self.batch.size))
+
+    def mean(self, losses: Tensor) -> Tensor:
+        return self.batch.mean(self.by_step(losses))
+
+    def average(self, values: Tensor) -> Tensor:
+        return self.batch.unweighted_mean(self.by_step(values.detach()))
+
+
+class Embeddings:
+    """What the policy and the critics read, [N, E]. `now` is of the trained steps, and has gradients."""
+
+    def __init__(self, network: Network, target: Network, x: Transitions) -> None:
+        self.network, self.x, batch = network, x, x.batch
+        if network.state_size:
+            network.set_training(False)
+            self.states = first_states(batch, [network, target], x.augmentation)
+            obs, self.previous = inputs_of(batch, network)
+            self.obs = x.augmentation(obs)
+            with training_mode(network):
+                self.along = self._unrolled(network)
+            self.now = self.along[: batch.length].flatten(0, 1)
+        else:
+            self.obs = x.augmentation(tuple([leaf[0] for leaf in batch.stored_observations(x.later)]))
+            self.now = embed(network, x.augmentation(batch.stored_observations(0)), training=True)
+
+    @torch.no_grad()
+    def later(self, network: Network) -> Tensor:
+        """The online or the target `network`'s, n steps on."""
+        if not network.state_size:
+            was_training, found = self.network.training, embed(network, self.obs)
+            self.network.set_training(was_training)
+            return found
+        along = self.along if network is self.network else self._unrolled(network)
+        return at_rows(along, self.x.later, self.x.batch).flatten(0, 1)
+
+    def _unrolled(self, network: Network) -> Tensor:
+        return network(self.obs, self.states[network is not self.network], self.previous)[1]
+
 
 class CriticValues(NamedTuple):
-    """What an auxiliary loss is given: the torso's `embedding` [1, B, E], and `q` [2, B] for the actions taken."""
+    """What an auxiliary loss is given: the torso's `embedding` [T, B, E], and `q` [2, T × B] for the actions taken."""
 
     embedding: Tensor
     q: Tensor
@@ -44,6 +88,7 @@ class CriticValues(NamedTuple):
 class CriticLearner(Learner):
     """The network's `head` is the policy. Its torso learns from the `critics` alone."""
 
+    settings: CriticSettings
     network: Any
     target_network: Any
     statistic_names: tuple[str, ...] = ("average_q", "average_loss", "policy_loss", "grad_norm", "td_error_abs")
@@ -62,23 +107,22 @@ class CriticLearner(Learner):
         self.settings, self.augmentation, self.rng = settings, augmentation, rng
 
     def prepare(self, batch: Batch) -> Transitions:
-        augmented = self.augmentation.drawn(batch.size, batch.device)
         returns, discount, later = batch.n_step_returns()
-        action = batch.action[0]
+        action = batch.action[: batch.length].flatten(0, 1)
+        legal, next_legal = batch.legal(slice(batch.length)), batch.legal(later)
         shape = (2, *action.shape) if action.ndim == 2 else (0,)
         if self.network.branches is not None:
             shape = (*shape[:-1], self.network.branches.n_numbers)
-        next_legal = batch.legal(later)
         return Transitions(
             batch=batch,
-            obs=augmented(batch.stored_observations(0)),
+            augmentation=self.augmentation.drawn(batch.size, batch.device),
             action=action,
-            returns=returns[0] / self.network.units.scale_for(returns),
-            discount=discount[0],
-            next_obs=augmented(tuple([x[0] for x in batch.stored_observations(later)])),
+            returns=returns.flatten() / self.network.units.scale_for(returns),
+            discount=discount.flatten(),
+            later=later,
             noise=self.drawn(lambda rng: rng.standard_normal(shape, np.float32)),
-            legal=batch.legal(0),
-            next_legal=None if next_legal is None else next_legal[0],
+            legal=None if legal is None else legal.flatten(0, 1),
+            next_legal=None if next_legal is None else next_legal.flatten(0, 1),
         )
 
     def with_critic_loss(
@@ -87,14 +131,14 @@ class CriticLearner(Learner):
         """Both critics' loss towards `returns + discount·next_value`, plus the `others` and the auxiliary ones."""
         batch, scale = x.batch, self.network.units.scale_for(next_value)
         target = td_target(x.returns, x.discount, next_value)
-        critic_loss = batch.mean(td_loss(values.q, target, self.settings.loss == "huber").sum(0))
+        critic_loss = x.mean(td_loss(values.q, target, self.settings.loss == "huber").sum(0))
         auxiliary = self.auxiliary_losses(batch, values)
         with torch.no_grad():
             td_error = values.q - target
-            priority = td_error.abs().mean(0, keepdim=True)
-            statistics |= dict(average_q=scale * values.q.mean(), td_error_abs=scale * priority.mean())
+            priority = td_error.abs().mean(0)
+            statistics |= dict(average_q=scale * x.average(values.q.mean(0)), td_error_abs=scale * x.average(priority))
             statistics |= dict(auxiliary, average_loss=critic_loss)
-            signed = scale * td_error.mean(0, keepdim=True)
+            signed, priority = x.by_step(scale * td_error.mean(0)), x.by_step(priority)
         return Loss(sum(auxiliary.values(), critic_loss + others), statistics, signed, priority, values.embedding)
 
 

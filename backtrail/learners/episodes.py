@@ -9,9 +9,12 @@ from torch import Tensor
 
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.base.observations import Arrays
-from backtrail.nn.cores import Previous
+from backtrail.nn.cores import Previous, State
 from backtrail.nn.network import Obs
 from backtrail.replay.batch import weighted_sum
+from backtrail.replay.tape import rounded_up
+
+LEAST_TAPE = 64
 
 
 class Episodes(NamedTuple):
@@ -35,7 +38,13 @@ class Episodes(NamedTuple):
     baseline: np.ndarray  # the learned value when the step was taken, in reward units
     bootstrap: np.ndarray  # the same for the observation after a truncated episode's last step; otherwise 0
     output: Any = None  # A2C and PPO: what the network gave when the step was taken
+    is_context: Any = None  # A2C and PPO: whether an earlier update has learned from the step
     state_before: Any = None  # A2C and PPO: the recurrent state that it was given
+
+    @property
+    def is_new(self) -> np.ndarray:
+        """For each row, whether it is to be learned from."""
+        return np.ones(len(self.reward), bool) if self.is_context is None else ~self.is_context
 
     @property
     def starts(self) -> np.ndarray:
@@ -72,6 +81,14 @@ class Episodes(NamedTuple):
         valid = time < lengths
         return self.order[(starts + time) * valid] * valid, valid
 
+    def tape(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The same windows end to end: rows [T, 1], where they are to be learned from, and where a window begins."""
+        firsts, time = lengths.cumsum() - lengths, np.arange(rounded_up(total := int(lengths.sum()), LEAST_TAPE))
+        rows = self.order[np.resize(time[:total] + (starts - firsts).repeat(lengths), len(time))]
+        first = np.zeros(len(time), bool)
+        first[firsts] = True
+        return rows[:, None], (self.is_new[rows] & (time < total))[:, None], first[:, None]
+
     def observations(self, rows: np.ndarray) -> Arrays:
         return tuple(x.take(rows, 0) for x in self.obs)
 
@@ -94,6 +111,7 @@ class Minibatch:
     estimates: Estimates
     rows: np.ndarray
     valid: np.ndarray
+    first: np.ndarray | None = None  # where windows begin, if they lie end to end
 
     def __post_init__(self) -> None:
         self.length, self.size = self.shapes = self.rows.shape
@@ -109,7 +127,7 @@ class PolicyBatch(NamedTuple):
 
     length: int
     obs: Obs
-    state: Tensor | None
+    state: State | None
     previous: Previous
     action: Tensor
     legal: Tensor

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.head import Distribution, Valuation
 from backtrail.learners.results import Loss, UpdateResult
 from backtrail.learners.target import Backup
-from backtrail.learners.unroll import burn_in, inputs_at
+from backtrail.learners.unroll import first_states, inputs_of
 from backtrail.learners.values import Networks, Tensors, Values
 from backtrail.nn.network import Network
 from backtrail.replay.batch import Batch, Rows
@@ -58,7 +57,11 @@ class QLearner(Learner):
         network, augmentation = self.network, self.augmentation.drawn(batch.size, batch.device)
         tensors = Tensors(batch, augmentation)
         if network.state_size:
-            tensors.states, tensors.window = self._windows(batch, augmentation)
+            network.set_training(False)
+            with self.noise_of(Tensors(batch, augmentation)):
+                tensors.states = first_states(batch, [network, self.target_network], augmentation)
+            obs, previous = inputs_of(batch, network)
+            tensors.window = augmentation(obs), previous
         return tensors
 
     def reported(
@@ -76,15 +79,6 @@ class QLearner(Learner):
         statistics = dict(average_q=batch.unweighted_mean(q), td_error_abs=batch.unweighted_mean(abs(td_error)))
         statistics |= dict(auxiliary, average_loss=total)
         return Loss(total, statistics, td_error, priority, online.embedding, online.output, target)
-
-    def _windows(self, batch: Batch, augmentation: Augmentation) -> Any:
-        network = self.network
-        network.set_training(False)
-        with network.noise.drawn_from(self.rng, learning=True):
-            states = burn_in(batch.windows, batch.starts, [network, self.target_network], batch.device, augmentation)
-        count = int(batch.steps.valid.any(1).sum()) + 1  # later ones only repeat the last of these
-        obs, previous = inputs_at(batch.store, batch.steps.slots[:count], network, batch.device)
-        return states, (augmentation(obs), previous)
 
     @unwatched
     def noise_of(self, tensors: Tensors) -> AbstractContextManager[None]:

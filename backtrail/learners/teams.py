@@ -10,8 +10,8 @@ from backtrail.compat.pettingzoo import ACTING, GONE
 from backtrail.learners.base import Learner, LearnerParts, dormant_share
 from backtrail.learners.gradient_step import GradientStep
 from backtrail.learners.results import Loss, UpdateResult
-from backtrail.learners.unroll import burn_in, cut
-from backtrail.nn.cores import Previous
+from backtrail.learners.unroll import cut, first_states
+from backtrail.nn.cores import Previous, State
 from backtrail.nn.members import Members
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.returns import n_step_returns
@@ -32,14 +32,14 @@ class TeamBatch(NamedTuple):
     returns: Tensor
     discount: Tensor
     bootstrap_index: Tensor
-    state: Tensor  # of the online network before the first row; it carries no gradient
-    target_state: Tensor
+    state: State  # of the online network before the first row; it carries no gradient
+    target_state: State
     batch: Batch
     weights: Tensor | None  # the sampler's, [B]
     reward_scale: Tensor | float  # `returns` are in reward units, and the networks' values in units of this
     noise: tuple[Tensor, ...] = ()
 
-    def trained_rows(self) -> tuple[Obs, Tensor, Previous | None]:
+    def trained_rows(self) -> tuple[Obs, State, Previous | None]:
         """The online network's arguments."""
         return cut(self.obs, self.state, self.previous, slice(len(self.valid)))
 
@@ -70,7 +70,7 @@ class TeamLearner(Learner):
     def td_loss(self, team: TeamBatch, q_taken: Tensor, targets: Tensor, **others: Tensor) -> Loss:
         """The TD loss of `q_taken` against the `targets`, both [T, B, M], plus the `others` and the auxiliary ones."""
         td_losses = td_loss(q_taken, targets, self.huber)
-        weighted = td_losses if team.weights is None else td_losses * team.weights[:, None]
+        weighted = td_losses if team.weights is None else td_losses * team.weights[..., None]
         losses = {**others, self.td_loss_name: team.mean(weighted), **self.auxiliary_losses(team.batch, team)}
         scale, td_error = team.reward_scale, (q_taken.detach() - targets).masked_fill(~team.valid, 0)
         sizes = dict(td_error_abs=td_error.abs(), q_taken_mean=q_taken.detach(), target_mean=targets)
@@ -81,9 +81,9 @@ class TeamLearner(Learner):
 
     def prepare(self, batch: Batch) -> TeamBatch:
         network, device = self.network, batch.device
-        states = [torch.zeros(batch.size, 0, device=device)] * 2
+        states: list[State] = [torch.zeros(batch.size, 0, device=device)] * 2
         if network.state_size:
-            states = burn_in(batch.windows, batch.starts, [network, self.target_network], device)
+            states = first_states(batch, [network, self.target_network])
         network.set_training(True)
         arrays = batch.read(self._arrays)
         scale = network.units.scale_for(arrays["returns"])

@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from backtrail.learners.augmentation import NO_AUGMENTATION, Augmentation
-from backtrail.nn.cores import Previous
+from backtrail.nn.cores import Previous, State
 from backtrail.nn.device import upload
 from backtrail.nn.network import Network, Obs
+from backtrail.replay.batch import Batch, Rows
 from backtrail.replay.store import Store
+from backtrail.replay.tape import Tape
 from backtrail.replay.windows import Windows
 
 
@@ -20,9 +22,31 @@ def inputs_at(store: Store, slots: np.ndarray, network: Network, device: torch.d
     return obs, (upload(action, device), upload(reward, device))
 
 
-def cut(obs: Obs, state: Tensor, previous: Previous | None, time: slice) -> tuple[Obs, Tensor, Previous | None]:
+def cut(obs: Obs, state: State, previous: Previous | None, time: slice) -> tuple[Obs, State, Previous | None]:
     """A network's arguments for some of the rows."""
     return tuple(x[time] for x in obs), state, previous and (previous[0][time], previous[1][time])
+
+
+def first_states(batch: Batch, networks: list[Network], augmentation: Augmentation = NO_AUGMENTATION) -> list[State]:
+    """Each network's state before the batch's windows."""
+    if isinstance(batch, Tape):
+        return [batch.first_state()] * len(networks)
+    return [*burn_in(batch.windows, batch.starts, networks, batch.device, augmentation)]
+
+
+def inputs_of(batch: Batch, network: Network) -> tuple[Obs, Previous | None]:
+    """Of all the rows that a recurrent network has to run over. Later ones only repeat the last of these."""
+    rows = slice(batch.length if isinstance(batch, Tape) else int(batch.steps.valid.any(1).sum()) + 1)
+    previous = batch.at(rows, lambda store, slots: store.previous(slots)) if network.reads_previous else None
+    return batch.stored_observations(rows), previous
+
+
+def at_rows(x: Tensor, rows: Rows, batch: Batch) -> Tensor:
+    """From what a network gave [R, B, ...] for those inputs, the part at these `rows`."""
+    time = torch.arange(batch.rows, device=x.device)[rows, None] if isinstance(rows, int | slice) else rows
+    time = upload(time, x.device).clamp(max=len(x) - 1).expand(*time.shape[:-1], batch.size)
+    index = time.reshape(-1, batch.size, *[1] * (x.ndim - 2)).expand(-1, *x.shape[1:])
+    return x.gather(0, index).view(*time.shape, *x.shape[2:])
 
 
 @torch.no_grad()

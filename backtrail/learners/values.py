@@ -11,9 +11,8 @@ from torch import Tensor
 
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.head import ActionValues, Distribution, Valuation
-from backtrail.learners.unroll import cut
-from backtrail.nn.cores import Previous
-from backtrail.nn.device import upload
+from backtrail.learners.unroll import at_rows, cut
+from backtrail.nn.cores import Previous, State
 from backtrail.nn.modes import training_mode
 from backtrail.nn.network import Network, Obs
 from backtrail.replay.batch import Batch, Rows
@@ -37,7 +36,7 @@ class Tensors:
     augmentation: Augmentation
     noise: Any = None
     window: tuple[Obs, Previous | None] = (), None
-    states: list[Tensor] = dataclasses.field(default_factory=list)
+    states: list[State] = dataclasses.field(default_factory=list)
     _frames: dict[Hashable, tuple[Rows, Obs]] = dataclasses.field(default_factory=dict)
 
     def observations(self, rows: Rows) -> Obs:
@@ -92,12 +91,10 @@ class Values:
         return self.batch.action[: self.batch.length]
 
     def _at(self, network: Network, rows: Rows) -> ActionValues:
-        batch, device = self.batch, self.batch.device
+        batch = self.batch
         if network.state_size:
             output, embedding = self._online_rows if network is self.networks.online else self._target_rows
-            time = torch.arange(batch.rows, device=device)[rows, None] if isinstance(rows, int | slice) else rows
-            index = upload(time, device).clamp(max=len(output) - 1), torch.arange(batch.size, device=device)
-            output, embedding = output[index], embedding[index]
+            output, embedding = at_rows(output, rows, batch), at_rows(embedding, rows, batch)
         else:
             network.set_training(False)
             with torch.no_grad():
@@ -114,11 +111,13 @@ class Values:
     @functools.cached_property
     def _online_rows(self) -> tuple[Tensor, Tensor]:
         """The trained steps' values serve again: only the rows after them are new."""
+        if len(self.tensors.window[0][0]) == self.batch.length:
+            return self.online.output.detach(), self.online.embedding.detach()
         output, embedding = self._unroll(self.networks.online, self._state, slice(self.batch.length, None))
         return torch.cat([self.online.output.detach(), output]), torch.cat([self.online.embedding.detach(), embedding])
 
     @torch.no_grad()
-    def _unroll(self, network: Network, state: Tensor, time: slice) -> tuple[Tensor, Tensor]:
+    def _unroll(self, network: Network, state: State, time: slice) -> tuple[Tensor, Tensor]:
         network.set_training(False)
         obs, previous = self.tensors.window
         output, embedding, _ = network(*cut(obs, state, previous, time))

@@ -70,9 +70,10 @@ class Actor(Stateful):
     def look(self, obs: Arrays, lanes: np.ndarray | slice = slice(None)) -> tuple[AnyArray, AnyArray, Tensor]:
         """The output, embedding and next state for an observation of each of `lanes`. Nothing advances."""
         if isinstance(lanes, slice):
-            return self.network.look(obs, self.state, (self.last_action, self.last_reward), is_usual=True)
+            traced = self.network.traced if self.policy == "training" else self.network.traced_aside
+            return self.network.look(obs, self.state, (self.last_action, self.last_reward), traced)
         previous = self.last_action[lanes], self.last_reward[lanes]
-        return self.network.look(obs, self.state[upload(lanes, self.device)], previous, is_usual=False)
+        return self.network.look(obs, self.state[upload(lanes, self.device)], previous, traced=None)
 
     def follow(self, other: Any) -> None:
         """Stand where another actor does, to look on from there."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from torch import nn
@@ -14,28 +14,34 @@ from backtrail.base.group import Group
 from backtrail.base.seeding import stream
 from backtrail.base.state import Stateful
 from backtrail.explorers.base import Decision, Explorer
-from backtrail.learners.base import with_gradients
+from backtrail.learners.base import Learner, with_gradients
 from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
+from backtrail.loops.codec import Codec
 from backtrail.loops.parts import Parts
 from backtrail.loops.statistics import Statistics
+from backtrail.loops.team_layout import TeamLayout
 from backtrail.replay.replay import Outcome, Seen
 from backtrail.schedules import Clock
+from backtrail.settings.common import AgentSettings
+from backtrail.tracing.traced import Traced
+
+C = TypeVar("C", bound=Codec | TeamLayout)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Loop(Stateful):
+class Loop(Stateful, Generic[C]):
     """All that an agent is made of. The agent checks what comes in, and calls `act` and `observe` in turn.
 
     `make_actor(lanes, rng, explorer, policy)` makes an actor, and `explorers` has each policy's usual explorer.
     `codec` converts observations and actions between the environment's form and the network's.
     """
 
-    settings: Any
+    settings: AgentSettings
     clock: Clock
-    codec: Any
+    codec: C
     parts: Parts
-    learner: Any
+    learner: Learner
     make_actor: Callable[..., Actor]
     explorers: dict[str, Explorer]
 
@@ -47,7 +53,7 @@ class Loop(Stateful):
         self.network, self.gradient_step = self.learner.network, self.learner.gradient_step
         self.device = self.gradient_step.parameters[0].device
         self.group, self.statistics = Group(), Statistics()
-        self.traced = [self.network.traced, self.learner.executor.traced]
+        self.traced: list[Traced] = [self.network.traced, self.learner.executor.traced]
         self.actor: Actor | None = None  # training's, once that has begun
         self.may_have_been_reset = False  # whether the environments were out of sight since the last step
         self.on_update: list[Callable[[UpdateResult], object]] = []

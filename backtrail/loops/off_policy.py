@@ -12,27 +12,39 @@ from torch import nn
 from backtrail.base.errors import UsageError
 from backtrail.explorers.base import Decision
 from backtrail.explorers.discrete import EpsilonGreedy
-from backtrail.learners.base import with_gradients
+from backtrail.learners.base import CUT_SHARE, with_gradients
+from backtrail.learners.q import QLearner
 from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
-from backtrail.loops.base import Loop, due
+from backtrail.loops.base import C, Loop, due
 from backtrail.loops.calibration import ReplayUnits, measure_background
 from backtrail.loops.valuing import ActingValues, value_episode, value_newest_rows
 from backtrail.parts import Planner, Step
 from backtrail.replay.replay import Outcome, Replay, Seen
+from backtrail.settings.common import ReplaySettings
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class OffPolicyLoop(Loop):
+class OffPolicyLoop(Loop[C]):
     """`sampler(replay, count)` gives the ids and weights of a minibatch."""
 
+    settings: ReplaySettings
     replay: Replay
     sampler: Any
     acting_values: ActingValues | None = None
 
     # Replay comes before the parts, because a part may start afresh when it hears of a new store.
     state_fields: ClassVar[dict[str, str]] = {
-        name: name for name in ("replay", *Loop.state_fields, "target_network", "units", "learning", "target_updates")
+        name: name
+        for name in (
+            "replay",
+            *Loop.state_fields,
+            "target_network",
+            "units",
+            "learning",
+            "target_updates",
+            "paid_ahead",
+        )
     }
 
     def __post_init__(self) -> None:
@@ -47,6 +59,7 @@ class OffPolicyLoop(Loop):
         self.sync: Callable[[], object] = self.sync_target
         self.learning, self.target_updates = False, 0  # `learning` says that replay has held enough steps
         self._results: list[UpdateResult] = []  # that have not been fetched from the device
+        self.paid_ahead = 0.0  # updates. One on a tape of twice the usual length counts as two.
         self._has_learned = False  # in the step under way
 
     def act(self, actor: Actor, seen: Seen) -> Decision:
@@ -99,6 +112,7 @@ class OffPolicyLoop(Loop):
         interval, count = self._update_interval, self.gradient_step.count
         for k in range(count, count + updates):
             steps = math.ceil((k + 1) * interval - 1e-6) - math.ceil(k * interval - 1e-6)
+            self.paid_ahead = 0.0
             self._learn(steps, due(self.clock.t, steps, interval)[:1] or [self.clock.t + steps], ready=True)
             self.clock.offline_steps += steps
         self._apply_results()
@@ -145,7 +159,7 @@ class OffPolicyLoop(Loop):
             ("n_target_updates", self.target_updates),
             *epsilon,
             *planning,
-            *self.statistics.means(names[first:]),
+            *self.statistics.means([*names[first:], *[CUT_SHARE] * bool(self.network.state_size)]),
         ]
 
     def saved_modules(self) -> dict[str, nn.Module]:
@@ -171,7 +185,7 @@ class OffPolicyLoop(Loop):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._results, self._has_learned, self.replay.lanes = [], False, 0
         self.network.units.loaded_gap_share = None
-        super().load_state_dict(state)
+        super().load_state_dict({"paid_ahead": 0.0, **state})
 
     @property
     def _update_interval(self) -> float:
@@ -204,8 +218,14 @@ class OffPolicyLoop(Loop):
 
     def _update(self, times: list[int]) -> None:
         for t in times:
-            starts, weights = self.sampler(self.replay, self.settings.minibatch_size)
-            batch = self.replay.batch(starts, weights, t)
+            if self.paid_ahead >= 1:
+                self.paid_ahead -= 1
+                continue
+            batch = self.replay.drawn_by(self.sampler, self.settings.minibatch_size, t)
+            if self.network.state_size:
+                self.statistics.add({CUT_SHARE: float(np.mean(batch.store.age[batch.starts % batch.store.size] > 0))})
+            if usual := self.replay.windows.tape_length:
+                self.paid_ahead += max(self.group.gather(batch.length)) / usual - 1
             self._results.append(result := with_gradients(self.learner.update, batch))
             if on_gpu := self.device.type != "cpu":  # it works on this update while the next is prepared
                 result.send()
@@ -247,6 +267,7 @@ class OffPolicyLoop(Loop):
 
     def _value_newest_rows(self, actor: Actor, which: np.ndarray) -> None:
         if self._row_listeners and np.count_nonzero(which):
+            assert isinstance(self.learner, QLearner)
             rows = value_newest_rows(self.replay, actor, self.learner.valuation, np.flatnonzero(which))
             for listener in self._row_listeners:
                 listener.on_rows(rows)
@@ -257,5 +278,5 @@ class OffPolicyLoop(Loop):
 
 
 def _envs_at_fault(result: UpdateResult) -> np.ndarray:
-    at_fault = ~(np.abs(result.td_error) < 1e19).all(0)  # beyond this, a square overflows
-    return result.batch.starts[at_fault] % result.batch.store.lanes
+    at_fault = ~(np.abs(result.td_error) < 1e19)  # beyond this, a square overflows
+    return result.batch.slots(slice(result.batch.length))[at_fault] % result.batch.store.lanes

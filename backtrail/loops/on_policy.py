@@ -9,9 +9,12 @@ import numpy as np
 from torch import nn
 
 from backtrail.explorers.base import Decision
-from backtrail.learners.base import with_gradients
+from backtrail.learners.base import CUT_SHARE, with_gradients
+from backtrail.learners.episodes import Episodes
+from backtrail.learners.policy import PolicyLearner
 from backtrail.loops.base import Loop, due
 from backtrail.loops.calibration import guess_background, measure_background, pieces
+from backtrail.loops.codec import Codec
 from backtrail.loops.policy_actor import PolicyActor
 from backtrail.loops.rollout import Rollout
 from backtrail.loops.statistics import Statistics
@@ -22,13 +25,14 @@ from backtrail.replay.replay import Outcome, Seen
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class OnPolicyLoop(Loop):
+class OnPolicyLoop(Loop[Codec]):
     """`make_rollout(lanes, ranks)` makes what collects the steps, and says when they make an update.
 
     The policy changes only in an update. So the units are measured, and periodic parts run, right after one.
     Until the first, the policy hardly depends on what it sees, and each observation is measured as it comes.
     """
 
+    learner: PolicyLearner
     make_rollout: Callable[[int, int], Rollout]
 
     state_fields: ClassVar[dict[str, str]] = Loop.state_fields | {
@@ -69,6 +73,7 @@ class OnPolicyLoop(Loop):
         state = to_host(actor.state)
         if self.learner.reads_policy:
             row |= {"output": to_host(decision.output), "state_before": state}
+            row |= {"is_context": np.zeros(actor.lanes, bool)} if rollout.context else {}
         if self.parts.read_steps:
             before, after = map(self.codec.nested, (obs, outcome.seen.obs))
             flags, shown = (outcome.terminated, outcome.ended), self.codec.shown(decision)
@@ -86,8 +91,8 @@ class OnPolicyLoop(Loop):
         rollout.add(obs, row, ended)
         self.expected = [x.copy() for x in outcome.seen.obs]
         if self.group.all(rollout.is_complete):
-            self._cut(actor, rollout.recording)
-            with_gradients(self._update, self.clock.t + steps)
+            self._cut(actor, going_on := rollout.recording.copy())
+            with_gradients(self._update, rollout.take(self.clock.t + steps, going_on))
 
     def end_changed_episodes(self, actor: PolicyActor, seen: Seen) -> None:  # type: ignore[override]
         if self.expected:
@@ -104,6 +109,7 @@ class OnPolicyLoop(Loop):
 
     def logged(self) -> list[tuple[str, float]]:
         names, first = [*self.learner.statistic_names, *self.learner.auxiliary], self.learner.first_statistics
+        names += [CUT_SHARE] * bool(self.network.state_size and self.learner.reads_policy)
         counters = [("cumulative_steps", self.clock.steps), ("n_updates", self.gradient_step.count)]
         return [*self.statistics.means(names[:first]), *counters, *self.statistics.means(names[first:])]
 
@@ -137,9 +143,10 @@ class OnPolicyLoop(Loop):
         if self.settings.lr != 0:
             self.network.measure_inputs(obs, self.group)
 
-    def _update(self, t: int) -> None:
-        episodes, is_new = self.rollout.take(t), not self.gradient_step.count
-        rows, has_no_unit = episodes.order[episodes.by_age], not self.network.units.reward_count
+    def _update(self, episodes: Episodes) -> None:
+        t, is_new, has_no_unit = episodes.t, not self.gradient_step.count, not self.network.units.reward_count
+        rows = episodes.order[episodes.by_age]
+        rows = rows[episodes.is_new[rows]]
         if not self.extras.reads_embedding:
             episodes.baseline[:] = self.extras.value(episodes.obs, None)
         if has_no_unit:

@@ -16,13 +16,14 @@ _STEP_COLUMNS = Episodes._fields[6:]
 class Rollout(Stateful):
     """Every step since the last update. It is complete once all the ranks together have taken so many `steps`.
 
-    An update cuts the episodes that are under way, and what follows is an episode of the next rollout.
+    An update cuts the episodes that are under way, and what follows is an episode of the next rollout. One that is
+    shorter than `context` takes its steps so far along, so that a gradient can still reach its start.
     """
 
     state_fields: ClassVar[tuple[str, ...]] = ("columns", "size", "states", "recording", "episode", "begun")
 
-    def __init__(self, lanes: int, ranks: int, steps: int) -> None:
-        self.steps = math.ceil(steps / ranks)
+    def __init__(self, lanes: int, ranks: int, steps: int, context: int = 0) -> None:
+        self.steps, self.context = math.ceil(steps / ranks), context
         self.episode = np.zeros(lanes, np.int64)  # the number of each lane's recorded episode
         self.recording = np.zeros(lanes, bool)
         self.columns: dict[str, np.ndarray] = {}
@@ -31,7 +32,7 @@ class Rollout(Stateful):
 
     @property
     def is_complete(self) -> bool:
-        return self.size >= self.steps
+        return self.size - int(np.count_nonzero(self.columns.get("is_context", 0))) >= self.steps
 
     @property
     def is_at_limit(self) -> np.ndarray | bool:
@@ -70,18 +71,35 @@ class Rollout(Stateful):
     def restart(self, lanes: np.ndarray) -> None:
         """The environments where `lanes` is true were reset, perhaps in mid-episode."""
 
-    def take(self, t: int) -> Episodes:
-        """The finished batch, for the update at step `t`. The rollout then starts on the next."""
+    def take(self, t: int, going_on: np.ndarray) -> Episodes:
+        """The finished batch, for the update at step `t`, which has cut the lanes `going_on`. The next then starts."""
         columns: dict[str, Any] = {name: column[: self.size] for name, column in self.columns.items()}
         kept = np.flatnonzero(np.isin(columns["episode"], list(self.states)))
         order = kept[np.argsort(columns["episode"][kept], kind="stable")]
         _, lengths = np.unique(columns["episode"][order], return_counts=True)
         obs = tuple(column for name, column in columns.items() if name.startswith("obs"))
         state = np.stack([self.states[number] for number in sorted(self.states)])
-        self.columns, self.states, self.size, self.begun = {}, {}, 0, 0
+        states, self.columns, self.states, self.size, self.begun = self.states, {}, {}, 0, 0
+        if self.context:
+            self._carry(columns, states, going_on)
         own = {name.removeprefix(USER_COLUMN): x for name, x in columns.items() if name.startswith(USER_COLUMN)}
         steps = {name: columns[name] for name in _STEP_COLUMNS if name in columns}
         return Episodes(t, order, lengths, state, obs, own, **steps)
+
+    def _carry(self, columns: dict[str, np.ndarray], states: dict[int, np.ndarray], going_on: np.ndarray) -> None:
+        self.recording = going_on & (
+            np.bincount(columns["episode"], minlength=self.episode.max() + 1)[self.episode] < self.context
+        )
+        numbers = np.sort(self.episode[self.recording])
+        rows = np.isin(columns["episode"], numbers)
+        self.columns = {name: column[rows] for name, column in columns.items()}
+        self.columns["episode"], self.episode = (
+            numbers.searchsorted(self.columns["episode"]),
+            numbers.searchsorted(self.episode),
+        )
+        self.columns["is_context"][:] = True
+        self.states = {new: states[int(old)] for new, old in enumerate(numbers)}
+        self.size, self.begun = int(rows.sum()), len(numbers)
 
 
 class EpisodeRollout(Rollout):
@@ -127,6 +145,6 @@ class EpisodeRollout(Rollout):
     def restart(self, lanes: np.ndarray) -> None:
         self.age[lanes] = 0
 
-    def take(self, t: int) -> Episodes:
+    def take(self, t: int, going_on: np.ndarray) -> Episodes:
         self.finished[:] = 0
-        return super().take(t)
+        return super().take(t, going_on)

@@ -1,9 +1,12 @@
 """The networks of a team's members, all computed at once. Tensors are agent-major: [N, T, B, ...]."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from backtrail.nn.cores import Core
+from backtrail.nn.cores import Core, Kind, Restarts, State, is_gated_rnn, split
 
 
 class MemberLinear(nn.Module):
@@ -60,13 +63,13 @@ class Members(nn.Module):
         n_out: int,
         *,
         shared: bool = False,
-        core: str | None = None,
+        core: Kind | None = None,
         n_previous: int = 0,
         neighbours: list[list[int]] | None = None,
         head_gain: float = 0.01,
     ) -> None:
         super().__init__()
-        self.count, self.n_previous = count, n_previous if core else 0
+        self.count, self.n_previous = count, 0 if core is None else n_previous
         self.first = MemberLinear(count, n_in + self.n_previous, size, shared, own_bias=True)
         self.attention = NeighbourAttention(count, n_in, size, shared) if neighbours and any(neighbours) else None
         if neighbours and self.attention:
@@ -74,12 +77,13 @@ class Members(nn.Module):
             padded = [[*some, *[-1] * (most - len(some))] for some in neighbours]
             self.register_buffer("neighbours", torch.tensor(padded), persistent=False)
         self.second = MemberLinear(count, 2 * size if self.attention else size, size, shared)
-        cores = [Core(core, size, 0, skip=True) for _ in range(1 if shared else count)] if core else []
+        kinds = [] if core is None else [core] if shared else [copy.deepcopy(core) for _ in range(count)]
+        cores = [Core(kind, size, 0, skip=True, hidden_layer=not is_gated_rnn(kind)) for kind in kinds]
         self.cores, self.state_size = nn.ModuleList(cores), count * cores[0].state_size if cores else 0
         self.head = MemberLinear(count, size, n_out, shared, gain=head_gain)
 
     def forward(
-        self, x: Tensor, state: Tensor, previous: Tensor | None = None, there: Tensor | None = None
+        self, x: Tensor, state: Any, previous: Tensor | None = None, there: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The outputs and the next state [B, S]. `previous` is the last actions; `there` is who is present."""
         hidden = self.first(torch.cat([x, previous], -1) if self.n_previous and previous is not None else x).relu()
@@ -89,13 +93,20 @@ class Members(nn.Module):
         hidden = self.second(hidden)
         hidden = nn.functional.layer_norm(hidden, hidden.shape[-1:]).relu()
         if len(self.cores) == 1:  # members that share a core are more rows of its batch
-            rows, state = self.cores[0](
-                hidden.permute(1, 2, 0, 3).flatten(1, 2), state.reshape(len(state) * self.count, -1), None
-            )
-            hidden, state = rows.unflatten(1, (-1, self.count)).permute(2, 0, 1, 3), state.view(-1, self.state_size)
+            rows, state = self.cores[0](hidden.permute(1, 2, 0, 3).flatten(1, 2), self._as_rows(state), None)
+            hidden, state = rows.unflatten(1, (-1, self.count)).permute(2, 0, 1, 3), state.reshape(-1, self.state_size)
         elif self.cores:
             outputs, states = zip(
-                *(core(*pair, None) for core, *pair in zip(self.cores, hidden, state.chunk(self.count, 1)))
+                *(
+                    core(*pair, None)
+                    for core, *pair in zip(self.cores, hidden, split(state, self.state_size // self.count))
+                )
             )
             hidden, state = torch.stack(outputs), torch.cat(states, 1)
         return self.head(hidden), state
+
+    def _as_rows(self, state: State) -> State:
+        if isinstance(state, Restarts):
+            first = state.first[..., None].expand(-1, -1, self.count).flatten(1)
+            return Restarts(first, state.state.reshape(*first.shape, -1))
+        return state.reshape(len(state) * self.count, -1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from backtrail.base.group import Group
 from backtrail.kernels.hooks import is_watched
-from backtrail.nn.cores import Core, Previous
+from backtrail.nn.cores import Core, Previous, State
 from backtrail.nn.device import CPU, upload
 from backtrail.nn.noise import Noise
 from backtrail.nn.units import Units
@@ -53,6 +53,7 @@ class Network(nn.Module):
         self.noise, self.units = Noise(), Units()
         self.kept_in_eval: set[nn.Module] = set()
         self.traced: Traced[Given, Output] = Traced(self._looked, None)
+        self.traced_aside: Traced[Given, Output] = Traced(self._looked, None)  # so that evaluating changes no run
         self.device = CPU
 
     @property
@@ -70,13 +71,13 @@ class Network(nn.Module):
         """The function from an embedding to the output, if the network has one."""
         raise NotImplementedError
 
-    def forward(self, obs: Obs | Tensor, state: Tensor | None = None, previous: Previous | None = None) -> Output:
+    def forward(self, obs: Obs | Tensor, state: State | None = None, previous: Previous | None = None) -> Output:
         obs = (obs,) if isinstance(obs, Tensor) else obs
         if state is None:
             state = torch.zeros(obs[0].shape[1], self.state_size, device=obs[0].device)
         return self.unroll(self.units(obs), state, previous and (previous[0], self.units.scaled(previous[1])))
 
-    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+    def unroll(self, obs: Obs, state: Any, previous: Previous | None) -> Output:
         raise NotImplementedError
 
     def step(self, obs: Obs) -> tuple[Tensor, Tensor]:
@@ -84,14 +85,16 @@ class Network(nn.Module):
         output, embedding, _ = self(tuple(x[None] for x in obs))
         return output[0], embedding[0]
 
-    def look(self, obs: Sequence[AnyArray], state: Tensor, previous: Sequence[np.ndarray], is_usual: bool) -> Output:
+    def look(
+        self, obs: Sequence[AnyArray], state: Tensor, previous: Sequence[np.ndarray], traced: Traced | None
+    ) -> Output:
         """One step on stored observations [B], in evaluation mode and without gradient.
 
-        It is traced if B `is_usual`, as the number of environments is.
+        Each B needs a trace of its own, so one that varies comes without `traced`.
         """
         self.set_training(False)
         given = Given((obs, state, previous) if self.state_size else obs)
-        found = self.traced(given, (len(state), self.noise.is_on)) if is_usual else self._looked(given)
+        found = self._looked(given) if traced is None else traced(given, (len(state), self.noise.is_on))
         return found[0].clone(), found[1].clone(), found[2].clone() if self.state_size else state
 
     def _looked(self, given: Given) -> Any:
@@ -151,7 +154,7 @@ class ComposedNetwork(Network):
         embedding = self.in_precision(self.torso, self.units(obs)).float()
         return self.head(embedding), embedding
 
-    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+    def unroll(self, obs: Obs, state: Any, previous: Previous | None) -> Output:
         features = self.in_precision(self.torso, tuple(x.flatten(0, 1) for x in obs))
         embedding = features.float().unflatten(0, obs[0].shape[:2])
         if self.core is not None:

@@ -5,13 +5,14 @@ than D features or K actions are padded.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from backtrail.base.group import Group
-from backtrail.nn.cores import Previous
+from backtrail.nn.cores import Previous, split
 from backtrail.nn.members import Members
 from backtrail.nn.network import Network, Obs, Output
 
@@ -42,7 +43,7 @@ class TeamNetwork(Network):
         self.units.inputs["features"].measure(obs[0], group, (obs[1] != 0)[..., None])
         self.units.inputs["state"].measure(state, group)
 
-    def run(self, members: Members, x: Tensor, *more: Tensor | None) -> tuple[Tensor, Tensor]:
+    def run(self, members: Members, x: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
         output, state = self.in_precision(members, x, *more)
         return output.float(), state.float()
 
@@ -55,7 +56,7 @@ class QmixNetwork(TeamNetwork):
         self.members, self.mixer = members, mixer
         self.state_size, self.reads_previous = members.state_size, bool(members.n_previous)
 
-    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
+    def unroll(self, obs: Obs, state: Any, previous: Previous | None) -> Output:
         q, state = self.run(
             self.members,
             by_member(self.features(obs)),
@@ -91,8 +92,8 @@ class MaddpgNetwork(TeamNetwork):
         rest = [p for part in (self.critics, self.memories, self.models) if part for p in part.parameters()]
         return [{"params": self.actors.parameters()}, {"params": rest, "lr_ratio": self.lr_ratio}]
 
-    def unroll(self, obs: Obs, state: Tensor, previous: Previous | None) -> Output:
-        states = list(state.split(self.state_sizes, 1))
+    def unroll(self, obs: Obs, state: Any, previous: Previous | None) -> Output:
+        states: list[Any] = split(state, self.state_sizes)
         logits, states[0] = self.act(obs, state, previous)
         if self.state_sizes[1]:
             states[1] = self.critic_features(obs, state, previous)[1]
@@ -100,23 +101,24 @@ class MaddpgNetwork(TeamNetwork):
             states[2] = self.predict_other_agents(obs, state, previous)[1]
         return logits, logits[..., :0], torch.cat(states, 1)
 
-    def act(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
-        own = state.split(self.state_sizes, 1)[0]
+    def act(self, obs: Obs, state: Any, previous: Previous | None) -> tuple[Tensor, Tensor]:
+        own = split(state, self.state_sizes)[0]
         logits, own = self.run(self.actors, by_member(self.features(obs)), own, previous and by_member(previous[0]))
         return by_time(logits), own
 
-    def critic_features(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+    def critic_features(self, obs: Obs, state: Any, previous: Previous | None) -> tuple[Tensor, Tensor]:
         """What each critic knows apart from the global state and the actions: [N, T, B, ...]."""
-        own, joint = state.split(self.state_sizes, 1)[1], self._for_all(self.features(obs))
+        own: Any = split(state, self.state_sizes)[1]
+        joint = self._for_all(self.features(obs))
         if self.memories is None or previous is None:
             return joint, own
         history, own = self.run(self.memories, joint, own, self._for_all(previous[0]))
         return torch.cat([joint, history], -1), own
 
-    def predict_other_agents(self, obs: Obs, state: Tensor, previous: Previous | None) -> tuple[Tensor, Tensor]:
+    def predict_other_agents(self, obs: Obs, state: Any, previous: Previous | None) -> tuple[Tensor, Tensor]:
         """[N, T, B, N − 1, 2K]: each agent's logits or means, and log standard deviations, for the others."""
         assert self.models is not None
-        own = state.split(self.state_sizes, 1)[2]
+        own = split(state, self.state_sizes)[2]
         output, own = self.run(
             self.models,
             by_member(self.features(obs))[self.modelled],

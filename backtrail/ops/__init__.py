@@ -9,6 +9,7 @@ from backtrail.ops.planning import margin_loss, trajectory_backup
 from backtrail.ops.policy import categorical, gaussian, leave_one_out_mean
 from backtrail.ops.priorities import importance_weights, mixed_priority
 from backtrail.ops.returns import gae, lambda_weights, n_step_returns, reward_to_go
+from backtrail.ops.scan import lambda_returns
 from backtrail.ops.squashing import smoothed_action, squashed_gaussian
 from backtrail.ops.td import (
     action_gap,
@@ -33,6 +34,7 @@ __all__ = [
     "greedy_action",
     "gumbel_softmax",
     "importance_weights",
+    "lambda_returns",
     "lambda_weights",
     "leave_one_out_mean",
     "margin_loss",

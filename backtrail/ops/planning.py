@@ -39,7 +39,7 @@ def trajectory_backup(
 def margin_loss(q: Tensor, wanted: Tensor, margin: float, legal: Tensor | None = None) -> Tensor:
     """`max(0, margin + the best other action's q − the best wanted one's)`, from `q` and `wanted` [..., A].
 
-    It is 0 where no action is wanted, or every legal one (Hester et al. 2018).
+    It is 0 where no action is wanted, or every `legal` one (Hester et al. 2018).
     """
     is_rival = ~wanted if legal is None else legal & ~wanted
     best_wanted, best_rival = (torch.where(marks, q, -FAR).amax(-1) for marks in (wanted, is_rival))

@@ -9,12 +9,12 @@ from backtrail.learners.results import Loss, UpdateResult
 from backtrail.learners.target import Backup, Target
 from backtrail.learners.values import Values
 from backtrail.parts.augment import Intensity, RandomShift, SharedShift
-from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar
+from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar, TwoHorizons
 from backtrail.parts.hindsight import Hindsight
 from backtrail.parts.periodic import ShrinkAndPerturb
 from backtrail.parts.rewards import ClipReward, Step
 from backtrail.parts.samplers import Prioritized, Uniform
-from backtrail.parts.targets import Munchausen, NStep, QLambda
+from backtrail.parts.targets import LambdaReturn, Munchausen, NStep, QLambda
 from backtrail.planning.arbiter import Arbiter
 from backtrail.planning.graph_planner import GraphPlanner
 from backtrail.planning.imitation import Imitation
@@ -38,6 +38,7 @@ __all__ = [
     "Imitation",
     "ImplicitQuantile",
     "Intensity",
+    "LambdaReturn",
     "Learner",
     "Loss",
     "Munchausen",
@@ -57,14 +58,15 @@ __all__ = [
     "Step",
     "Target",
     "TrajectoryPlanner",
+    "TwoHorizons",
     "Uniform",
     "UpdateResult",
     "ValuedRows",
     "Values",
 ]
 BUILT_IN: dict[str, tuple[type, ...]] = {
-    "head": (Scalar, Categorical, Quantile, ImplicitQuantile),
-    "target": (NStep, QLambda, Munchausen),
+    "head": (Scalar, TwoHorizons, Categorical, Quantile, ImplicitQuantile),
+    "target": (NStep, QLambda, LambdaReturn, Munchausen),
     "sampler": (Uniform, Prioritized),
     "augment": (RandomShift, SharedShift, Intensity),
     "auxiliary": (),

@@ -20,11 +20,13 @@ from backtrail.nn.device import download
 from backtrail.nn.heads import AtomsHead, CategoricalHead, DuelingHead, ImplicitQuantileHead, LinearHead, with_last_row
 from backtrail.nn.noise import Noise
 from backtrail.ops.distributional import categorical_projection, quantile_huber_loss
-from backtrail.ops.td import select, td_loss
+from backtrail.ops.td import bootstrap_value, select, td_loss, td_target
+from backtrail.replay.batch import Batch
 
 # How much the ends of the support may take off a target's mean, in gaps between atoms, before it is widened, and
 # before a support that cannot be is warned of.
 WIDEN_AT, WARN_AT = 0.1, 0.25
+LEAST_LOSS = 1e-3  # of a horizon. What is left below this is not magnified further.
 _ONLY_A_TORSO = "If this is only a torso, pass model=bt.nn.Torso(module)."
 
 
@@ -51,6 +53,40 @@ class Scalar(Head):
         rows = output.shape[0] if isinstance(output, Tensor) and output.ndim else "rows"
         require_shape("output", output, (rows, n_actions), f"The last size is the number of actions. {_ONLY_A_TORSO}")
         return output
+
+
+@dataclass
+class TwoHorizons(Scalar):
+    """Learns the values under a short discount `gamma` beside the agent's own, which it acts on.
+
+    A long horizon's noise drowns the small differences that a memory has to be learned from. The short horizon shows
+    them, and shapes the features that both share. Each loss is divided by its mean, so that both count alike.
+    """
+
+    gamma: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_number(self, "gamma", 0, 1)
+
+    def layer(self, size: int, n_actions: int, dueling: bool, noise: Noise) -> nn.Module:
+        return AtomsHead(size, n_actions, 2, dueling)
+
+    def distribution(self, output: Tensor) -> Distribution:
+        return Distribution(output[..., :1])
+
+    def batch_loss(self, batch: Batch, values: Any, target: Distribution) -> tuple[Tensor, Tensor]:
+        (long, short), action, trained = values.online.output.unbind(-1), values.actions_taken(), slice(batch.length)
+        later = values.target_at(slice(1, batch.length + 1))
+        reward = batch.reward[trained] / self.context.network.units.scale_for(short)
+        next_value = bootstrap_value(later.output[..., 1], None, later.legal)
+        short_target = td_target(reward, self.gamma * ~batch.terminal[trained], next_value)
+        long_loss, priority = self.loss(long, action, target)
+        short_loss, _ = self.loss(short, action, Distribution(short_target[..., None]))
+        long_loss, short_loss = (x / (batch.mean(x).detach() + LEAST_LOSS) for x in (long_loss, short_loss))
+        return long_loss + short_loss, priority
+
+    def read(self, returned: Any, n_actions: int, noise: Noise) -> Tensor:
+        return _by_action(returned, n_actions, 2)
 
 
 @dataclass

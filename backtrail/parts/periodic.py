@@ -37,7 +37,7 @@ class ShrinkAndPerturb(Part):
     def __call__(self, learner: Learner, replay: Replay) -> None:
         if self.until is not None and self.context.clock.t > self.until:
             return
-        trained = torch.nn.ModuleList(learner.modules if self.context.settings.reset_parts else [learner.network])
+        trained = torch.nn.ModuleList(learner.modules)
         fresh = copy.deepcopy(trained).cpu()
         with SeededWeights(int(self.context.rng.integers(2**31))):
             for module in fresh.modules():

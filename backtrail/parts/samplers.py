@@ -9,7 +9,7 @@ import torch
 from backtrail.base.errors import UsageError
 from backtrail.learners.head import Distribution
 from backtrail.learners.part import Context, Part
-from backtrail.ops.priorities import importance_weights, mixed_priority
+from backtrail.ops.priorities import importance_weights
 from backtrail.ops.returns import n_step_returns
 from backtrail.ops.td import td_target
 from backtrail.replay.batch import Batch
@@ -56,7 +56,7 @@ class Prioritized(Part):
             self.index.update(batch.starts, self._of_windows(batch, priority))
 
     def _of_windows(self, batch: Batch, priority: np.ndarray) -> np.ndarray:
-        return mixed_priority(priority, batch.steps.valid[: batch.length], self.priorities.eta)
+        return batch.window_priorities(priority, self.priorities.eta)
 
     def _reward_priority(self, starts: np.ndarray) -> np.ndarray:
         batch = self.replay.batch(starts)

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch.nn import functional
 
 from backtrail.base.checks import require_number
 from backtrail.base.errors import UsageError
@@ -11,6 +13,7 @@ from backtrail.learners.part import Context
 from backtrail.learners.target import Backup, Target
 from backtrail.learners.values import Values
 from backtrail.ops.returns import lambda_weights
+from backtrail.ops.scan import lambda_returns
 from backtrail.ops.td import select, soft_policy
 from backtrail.replay.batch import Batch
 
@@ -42,6 +45,36 @@ class QLambda(Target):
         returns, discount, index = map(torch.stack, zip(*map(batch.n_step_returns, range(1, batch.n_step + 1))))
         weights = batch.read(lambda x: lambda_weights(self.lambda_, x.n_step))
         return Backup(returns, discount, values.bootstrap(index), weights)
+
+
+@dataclass
+class LambdaReturn(Target):
+    """Watkins's Q(λ), swept backwards along each window: `G = r + γ·(λ·G′ + (1 − λ)·V′)`, with `lambda_` for λ.
+
+    Where the next action is not the greedy one, λ is 0. It needs each row's value once, so whole episodes cost no more
+    than single steps. It learns the mean return, and obeys `double`.
+    """
+
+    lambda_: float = 0.8
+
+    def __post_init__(self) -> None:
+        require_number(self, "lambda_", 0, 1)
+
+    def setup(self, context: Context) -> None:
+        super().setup(context)
+        if not context.valuation.head.is_scalar:
+            raise UsageError("LambdaReturn sweeps back mean returns, not their distribution. Use QLambda or NStep.")
+        if context.settings.n_step == 1 and not context.settings.recurrent:
+            raise UsageError("Without recurrence a window has n_step steps, so with n_step=1 λ does nothing. Raise it.")
+
+    def __call__(self, batch: Batch, values: Values) -> Backup:
+        later = slice(1, None)
+        is_greedy = values.online_at(later).greedy[:-1] == batch.action[1:]
+        goes_on = functional.pad(is_greedy & batch.valid[1:], (0, 0, 0, 1))
+        discount = batch.read(lambda x: np.float32(x.gamma) * (x.steps.valid & ~x.steps.terminal))
+        returns = lambda_returns(batch.reward, discount, values.bootstrap(later).mean(), self.lambda_ * goes_on)
+        nothing = torch.zeros_like(returns[: batch.length])
+        return Backup(returns[: batch.length], nothing, nothing)
 
 
 @dataclass

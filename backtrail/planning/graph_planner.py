@@ -62,4 +62,4 @@ class GraphPlanner(Arbiter):
         if values.is_on and self.plan_leads:
             earned = min(max(self.record.lead, LEAST_IMITATED), 1) if self.trials and self.record.steps else 1
             return values.best_actions(batch) * np.float32(earned)
-        return np.zeros((batch.length, len(batch.starts), values.n_actions), np.float32)
+        return np.zeros((batch.length, batch.size, values.n_actions), np.float32)

@@ -73,7 +73,7 @@ class TrajectoryPlanner(Planner):
     def on_update(self, result: UpdateResult) -> None:
         batch = result.batch  # its embeddings were computed anyway, and replace the stored ones
         store, starts = batch.store, batch.starts
-        held = batch.steps.valid[: batch.length] & (starts >= store.oldest_id()[starts % store.lanes])
+        held = batch.steps.valid[: batch.length] & (starts >= store.oldest_id()[starts % store.lanes]).all()
         self._write(batch.steps.slots[: batch.length][held], result.embedding[held])
 
     def new_plans(self, lanes: int) -> Plans:

@@ -11,6 +11,7 @@ from torch import Tensor
 from backtrail.base.errors import UsageError, did_you_mean
 from backtrail.kernels.hooks import is_traced
 from backtrail.nn.device import narrowed, to_host, upload
+from backtrail.ops.priorities import mixed_priority
 from backtrail.ops.returns import n_step_returns
 from backtrail.replay.store import Steps, Store
 from backtrail.replay.windows import Windows
@@ -52,8 +53,9 @@ class Batch:
 
     The first `length` steps (T) are trained: one, unless the agent is recurrent. The rest are there for targets
     and auxiliary losses. Past its episode's end a window is not `valid`, and repeats its last row. Nothing is read
-    or moved to the device until it is asked for. `starts` are the windows' ids in replay, `t` is the step of the
-    update, and `gamma` and `n_step` are those settings' values then.
+    or moved to the device until it is asked for. `size` is B, `starts` are the windows' ids in replay, `t` is
+    the step of the update, and `gamma` and `n_step` are those settings' values then. With `tape_length` B is 1, and
+    the windows lie end to end, each followed by a row that is not `valid`.
     """
 
     def __init__(
@@ -68,14 +70,22 @@ class Batch:
     ) -> None:
         self.windows, self.store, self.starts, self.weights = windows, windows.store, starts, weights
         self.gamma, self.n_step, self.masked, self.device, self.t = horizon.gamma, horizon.n_step, masked, device, t
+        self._lay_out()
+        self.rows, self.size = self.steps.slots.shape
+        self.shapes = self.size, self.rows, self.length, self.n_step, masked, weights is None
+        self._host_returns: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def _lay_out(self) -> None:
+        windows, starts = self.windows, self.starts
         self.steps, self.length = self.store.read_trajectory(starts, windows.span), 1
         if windows.length > 1:
             self.length = int(self.steps.valid[: windows.length].any(1).sum())
             count = self.length + windows.reach - 1
             self.steps = Steps(self.steps.slots[: count + 1], *(array[:count] for array in self.steps[1:]))
-        self.size, self.rows = len(starts), len(self.steps.slots)
-        self.shapes = self.size, self.rows, self.length, self.n_step, masked, weights is None
-        self._host_returns: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def window_priorities(self, error: np.ndarray, eta: float) -> np.ndarray:
+        """`ops.mixed_priority` with `eta` for each of `starts`, from the trained steps' `error` [T, B]."""
+        return mixed_priority(error, self.steps.valid[: self.length], eta)
 
     def read(self, function: Callable[["Batch"], Any]) -> Any:
         """The NumPy arrays that `function(batch)` gives, as tensors on the device. A traced loss calls it each time."""
@@ -150,7 +160,7 @@ class Batch:
         return tuple([x.float() if x.dtype == torch.float64 else x for x in self.stored_observations(rows)])
 
     def stored_observations(self, rows: Rows) -> tuple[Tensor, ...]:
-        """In the dtype that the network's units read, which may be float64."""
+        """Those `rows` in the dtype that the network's units read, which may be float64."""
         return self.at(rows, lambda store, slots: store.read(slots))
 
     def legal(self, rows: Rows) -> Tensor | None:

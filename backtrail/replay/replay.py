@@ -1,6 +1,7 @@
 """An agent's replay: the store, its windows and its sampler."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from backtrail.base.state import Stateful
 from backtrail.replay.batch import USER_COLUMN, Batch, Horizon
 from backtrail.replay.samplers import UniformSampler
 from backtrail.replay.store import Store
+from backtrail.replay.tape import Drawn, Tape, fill
 from backtrail.replay.windows import Windows
 
 
@@ -80,7 +82,16 @@ class Replay(Stateful):
 
     def batch(self, starts: np.ndarray, weights: np.ndarray | None = None, t: int = 0) -> Batch:
         """The windows with the ids `starts`, as a `Batch` with these `weights` for an update at step `t`."""
-        return Batch(self.windows, starts, weights, self.horizon(), self.masked, self.device, t)
+        kind = Tape if self.windows.tape_length else Batch
+        return kind(self.windows, starts, weights, self.horizon(), self.masked, self.device, t)
+
+    def drawn_by(self, sampler: Callable[["Replay", int], Drawn], count: int, t: int) -> Batch:
+        """For an update at step `t`, the `sampler`'s choice of `count` windows, or of more if a tape has room."""
+        if not self.windows.tape_length:
+            starts, weights = sampler(self, count)
+            return self.batch(starts, weights, t)
+        (starts, weights), length = fill(self.windows, functools.partial(sampler, self), count)
+        return Tape(self.windows, starts, weights, self.horizon(), self.masked, self.device, t, length=length)
 
     def episodes(self) -> Any:
         raise UsageError("Minari's episodes are a single agent's, so a team's replay cannot give or take them.")

@@ -35,8 +35,8 @@ class UniformSampler(Stateful):
     def sample(self, count: int) -> Sample:
         """`count` windows, with replacement. Rows are drawn blindly, and those that start none are dropped."""
         store, period, found = self.store, self.windows.period, _NONE
-        for _ in range(4):
-            draws = self.rng.random(2 * count * period)
+        for round_ in range(5):
+            draws = self.rng.random(2 * count * min(period, 32 * 4**round_))  # a window may be far shorter than that
             ids = kernels.steps.keep_starts(draws, self._floor, self._frontier, store.has_action, store.age, period)
             found = np.concatenate([found, ids]) if len(found) else ids
             if len(found) >= count:

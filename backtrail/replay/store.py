@@ -218,6 +218,9 @@ class Store(Stateful):
     def read_trajectory(self, starts: np.ndarray, length: int) -> Steps:
         """The next `length` steps from each of the rows `starts`, as far as its episode is stored."""
         slots, valid = kernels.steps.follow(np.ascontiguousarray(starts, np.int64), self.has_action, self.lanes, length)
+        return self.steps_at(slots, valid)
+
+    def steps_at(self, slots: np.ndarray, valid: np.ndarray) -> Steps:
         taken = slots[:-1]
         return Steps(slots, valid, self.action.take(taken, 0), self.reward.take(taken, 0), self.terminal.take(taken))
 

@@ -11,17 +11,28 @@ class Windows(Stateful):
     """Windows of `length` trained steps, which start every `period` steps of an episode.
 
     Each step needs the `reach` steps from it on for its targets, and a window up to `burn_in` steps before it.
-    A transition is a window of length 1.
+    A transition is a window of length 1. With a `tape_length`, batches are tapes: a window then ends with its episode
+    or with the newest step, and is no longer than half of what a lane holds.
     """
 
     state_fields = ("recent", "states")
 
     def __init__(
-        self, store: Store, reach: int, length: int = 1, period: int = 1, burn_in: int = 0, state_size: int = 0
+        self,
+        store: Store,
+        reach: int,
+        length: int = 1,
+        period: int = 1,
+        burn_in: int = 0,
+        state_size: int = 0,
+        tape_length: int = 0,
     ) -> None:
+        if tape_length:
+            length = period = min(length, max(store.rows // 2 - 1, 1))
+        self.tape_length = tape_length
         self.store, self.reach, self.length, self.period, self.burn_in = store, reach, length, period, burn_in
         self.state_size = state_size
-        self.span = length + reach - 1
+        self.span = 1 if tape_length else length + reach - 1  # the steps that a window waits for
         self.margin = burn_in + max(store.history, 1 if state_size else 0)  # 1: the previous action and reward
         # Only the states that burn-ins start from are kept. Their windows lie at least `period` rows apart
         # in a lane, so `row // period` gives each a place of its own.

@@ -20,6 +20,7 @@ from backtrail.base.images import area_weights
 from backtrail.base.observations import Leaf
 from backtrail.envs.normalisers import Statistics, deviation, is_for_rewards, reward_unit
 from backtrail.learners.head import ActionValues, Valuation
+from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.nn.device import match_tf32_flags
 from backtrail.parts import BUILT_IN, Arbiter
 from backtrail.report.text import significant
@@ -83,7 +84,7 @@ def _require_no_plan(agent: Agent) -> None:
     planner = getattr(agent.loop, "planner", None)
     if (
         planner is None
-        or not agent.loop.plans_in_evaluation
+        or (isinstance(agent.loop, OffPolicyLoop) and not agent.loop.plans_in_evaluation)
         or (isinstance(planner, Arbiter) and not planner.plan_leads)
     ):
         return

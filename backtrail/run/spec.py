@@ -134,7 +134,7 @@ class RunSpec:
         numbers, values = _numbers_in(agent.observation_space), settings.as_json()
         rows = values.get("minibatch_size") or values.get("update_interval") or values.get("max_rollout_steps", 1)
         if settings.recurrent and "burn_in" in values:
-            rows *= values["sequence_length"] + values["burn_in"]
+            rows = max(rows * (values["sequence_length"] + values["burn_in"]), values["tape_length"] or 0)
         needed = _PROCESS_BYTES + _BYTES_A_WEIGHT * sum(x.numel() for x in agent.network.parameters())
         if values.get("replay_on_device"):
             is_bytes = getattr(agent.observation_space, "dtype", None) == "uint8"

@@ -12,8 +12,8 @@ PRESETS = ("quick", "paper")
 SCREEN_PRESETS = ("light", "long")  # further ones, for Q-agents on large images
 MODELS = ("nature", "small", "tanh", "pooled", "pooled84", "impala")
 PARTS = {
-    "head": "What the network's output is, and its loss: Scalar, Categorical, Quantile or ImplicitQuantile.",
-    "target": "What is learned towards: NStep, QLambda or Munchausen.",
+    "head": "The network's output and its loss: Scalar, TwoHorizons, Categorical, Quantile or ImplicitQuantile.",
+    "target": "What is learned towards: NStep, QLambda, LambdaReturn or Munchausen.",
     "sampler": "Picks windows from replay, and weighs them: Uniform or Prioritized.",
     "augment": "Changes the pixels that the learner sees: RandomShift, SharedShift, Intensity.",
     "auxiliary": "Further losses of your own.",
@@ -63,7 +63,9 @@ class AgentSettings(Settings):
     gamma: float | Schedule = setting(0.99, "Discount factor.", low=0, high=1)
     lr: float | Schedule = setting(5e-4, "Learning rate. 0 switches learning off.", low=0)
     recurrent: bool = setting(False, "Put a recurrent core between the torso and the head.")
-    core: Literal["lstm", "gru"] = setting("lstm", "The kind of recurrent core.")
+    core: Literal["linear", "lstm", "gru", "own"] = setting(
+        "linear", "The kind of recurrent core. In Python it may be your own module."
+    )
     hidden_size: int | None = setting(None, "Width of the last hidden layer and the core.", low=1, high=1_000_000)
     clip_rewards: bool = setting(False, "Learn from the sign of each reward. Scores stay unclipped.")
     life_loss_terminal: bool = setting(False, "Let no value flow back past a lost life.")
@@ -74,7 +76,6 @@ class AgentSettings(Settings):
     fine_resize: bool = setting(True, "Keep the fractions that resizing makes of small bytes, such as 0s and 1s.")
     normalize_returns: bool = setting(True, "Scale rewards for learning. Scores and values stay in your units.")
     small_outputs: bool = setting(True, "Start the output layer's weights at a hundredth of their usual size.")
-    reset_parts: bool = setting(True, "Let resets, such as ShrinkAndPerturb, reach the layers of your parts too.")
     frame_stack: int | Literal["auto"] = setting("auto", "Frames in an observation, to store each once.", low=1)
     read_as: Literal["auto", "image", "vector", "shape"] = setting(
         "auto", "How a Box is read: auto judges by shape, dtype and bounds, and shape by shape alone."
@@ -90,6 +91,8 @@ class AgentSettings(Settings):
 
     def check(self) -> None:
         """What must hold between settings, once all are chosen."""
+        if self.core == "own" and not self.recurrent:
+            raise UsageError("Your core is used only by a recurrent agent. Pass recurrent=True.")
         if self.optimization.compile and self.optimization.cuda_graphs:
             raise UsageError("optimization.compile and optimization.cuda_graphs do not go together. Switch one off.")
         if self.optimization.weight_decay and self.optimization.algorithm.startswith("rmsprop"):
@@ -110,8 +113,14 @@ class ReplaySettings(AgentSettings):
     target_update_interval: int = setting(1000, "Environment steps between updates of the target network.", low=1)
     soft_update_tau: float = setting(1.0, "How far the target network moves each time. 1 copies.", above=0, high=1)
     loss: Literal["huber", "squared"] = setting("huber", "The loss on the TD error.")
-    sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
+    sequence_length: int = setting(16, "Recurrent: the most trained steps in a window.", low=1)
     burn_in: int = setting(8, "Recurrent: steps before a window that only warm up the state.", low=0, high=100_000)
+    tape_length: int | None = setting(
+        None,
+        "Recurrent: lay windows end to end, and draw more until a batch has this many steps.",
+        low=2,
+        high=10_000_000,
+    )
 
     @property
     def period(self) -> int:
@@ -120,6 +129,10 @@ class ReplaySettings(AgentSettings):
 
     def check(self) -> None:
         super().check()
+        if self.recurrent and self.tape_length and (self.burn_in or self.period != self.sequence_length):
+            raise UsageError(
+                "Windows on a tape have no burn_in and do not overlap. Leave those out, or set tape_length=None."
+            )
         if self.replay_start_size > self.replay_capacity:
             raise UsageError(
                 f"replay_start_size ({self.replay_start_size:,}) is more than replay_capacity "

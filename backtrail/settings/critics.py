@@ -30,9 +30,6 @@ class CriticSettings(ReplaySettings):
 
     def check(self) -> None:
         super().check()
-        for name in ("recurrent", "core", "sequence_length", "burn_in"):
-            if getattr(self, name) != getattr(ReplaySettings(), name):
-                raise UsageError(f"SAC and TD3 have no recurrent form. Leave {name} out, and stack frames or use PPO.")
         if self.priorities.initial == "acting":
             raise UsageError("SAC and TD3 act without their critics. Set priorities.initial='max'.")
 

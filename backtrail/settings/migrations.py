@@ -24,7 +24,6 @@ _BEFORE_FORMAT_3 = {
     "fine_resize": False,
     "normalize_returns": False,
     "small_outputs": True,
-    "reset_parts": False,
     "unbounded_from": 1e6,
     "whole_episodes": True,
     "planning.links": 0,
@@ -32,7 +31,7 @@ _BEFORE_FORMAT_3 = {
     "planning.trials": 0.0,
     "optimization.cuda_graphs": False,
 }
-_BEFORE_FORMAT_4 = {"keep_float64": False, "planning.imitate": 0.0}
+_BEFORE_FORMAT_4 = {"keep_float64": False, "planning.imitate": 0.0, "tape_length": None, "end_to_end": False}
 _OLD_PARTS = {"head": "Scalar()", "target": "NStep()"}
 
 
@@ -51,6 +50,9 @@ def upgraded_description(saved: dict[str, Any], kind: type[AgentSettings]) -> di
     parts = {name: [] if name in LISTS_OF_PARTS else _OLD_PARTS.get(name, "none") for name in kind.part_kinds}
     own = {name: OWN if name in saved.get("given", ()) else "none" for name in ("optimizer", "lr_scheduler")}
     settings = merged(merged(defaults, old), saved["settings"])
+    settings.pop("reset_parts", None)  # resets now always reach the layers of parts
+    if not settings["recurrent"] and settings["core"] == "lstm":  # the default of that time, which had no effect
+        settings["core"] = defaults["core"]
     parts = parts | own | saved.get("parts", {})
     if "planning" in settings:
         parts["planner"] = _planner_of(settings, parts["planner"])

@@ -58,7 +58,8 @@ class A2cSettings(PolicySettings):
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", low=0)
     separate_critic: bool = setting(False, "Give the critic a dense torso of its own. Not with images or recurrence.")
     first_std: float = setting(0.6, "A Gaussian policy's first deviation, where a Box runs from −1 to 1.", above=0)
-    sequence_length: int = setting(16, "Recurrent: trained steps in a window.", low=1)
+    sequence_length: int = setting(16, "Recurrent: the most steps in a window.", low=1)
+    end_to_end: bool = setting(False, "Recurrent: lay windows end to end, with their steps from earlier rollouts.")
 
 
 @dataclass(frozen=True, kw_only=True)

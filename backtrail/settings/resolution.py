@@ -54,6 +54,9 @@ class Resolved:
 Initialization = Literal["pytorch", "orthogonal", "unit_rows", "glorot", "he"]
 Rules = Callable[[Resolved], Iterable[Table]]
 ATARI_RULES = Table("atari", {"clip_rewards": True, "life_loss_terminal": True})
+# Whole episodes lie end to end in a batch, so a gradient reaches from any step back to its episode's start.
+ON_A_TAPE = {"sequence_length": 2048, "burn_in": 0, "tape_length": 512, "minibatch_size": 4}
+IN_WINDOWS = {"sequence_length": 16, "tape_length": None, "minibatch_size": 32}
 PUBLISHED = {"normalize_observations": False, "normalize_returns": False, "small_outputs": False}
 
 
@@ -112,6 +115,11 @@ def _common_rules(found: Resolved) -> Iterator[Table]:
         yield Table(f"with {algorithm}", {"optimization.weight_decay": 0.0})
     if name_of(found.choices.get("reward")) != "none":
         yield Table("with a reward part", {"clip_rewards": False})
+    if isinstance(settings, ReplaySettings) and settings.tape_length:
+        if settings.burn_in or settings.period != settings.sequence_length:
+            yield Table("with burn_in or overlapping windows", IN_WINDOWS)
+        elif isinstance(found.choices["model"], Callable):  # type: ignore[arg-type]
+            yield Table("with your own whole network", IN_WINDOWS)
     if isinstance(settings, ReplaySettings) and settings.replay_capacity < settings.replay_start_size:
         yield Table("with a small replay_capacity", {"replay_start_size": settings.replay_capacity})
 

@@ -83,7 +83,7 @@ def _lower(p: Program, call: Call) -> None:
         out = out.permute(order)
     count = len(p.steps)
     found = rule(p, out, *arguments, **keywords)
-    if found is not out and found is not None:
+    if found is not out and found is not None and isinstance(out, Tensor):
         _move(p, out, found, is_new=len(p.steps) > count)
 
 
@@ -132,12 +132,6 @@ def _logic(op: Any) -> Callable[..., Tensor]:
 def _clamp(p: Program, out: Tensor, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     x = x if min is None else p.map(Op.MAX, x, min)
     return x if max is None else p.map(Op.MIN, x, max)
-
-
-def _relu(p: Program, out: Tensor, x: Tensor) -> Tensor:
-    if out.dtype != torch.float32 or not out.is_contiguous():
-        return p.map(Op.MAX, x, 0)
-    return p.add(Op.RELU, [out if block_of(out) == block_of(x) else p.copy(out, x)], out.numel())
 
 
 def _threshold_backward(p: Program, out: Tensor, grad: Tensor, x: Tensor, threshold: float) -> Tensor:
@@ -280,11 +274,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "where": lambda p, out, mask, a, b: p.map(Op.WHERE, mask, a, b),
     "masked_fill": lambda p, out, x, mask, value: p.map(Op.WHERE, mask, value, x),
     **dict.fromkeys(("sgn", "sign"), lambda p, out, x: p.map(Op.SUB, p.map(Op.LT, 0, x), p.map(Op.LT, x, 0))),
-    **{name: _of_one(Op[name.upper()]) for name in ("abs", "sqrt", "exp", "tanh", "log", "log1p", "asinh")},
+    **{name: _of_one(Op[name.upper()]) for name in ("relu", "abs", "sqrt", "exp", "tanh", "log", "log1p", "asinh")},
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     "clamp_max": _of(Op.MIN),
     "pow": _pow,
-    "relu": _relu,
     "threshold_backward": _threshold_backward,
     "tanh_backward": lambda p, out, grad, y: p.map(Op.MUL, grad, p.map(Op.TANH_SLOPE, y)),
     "sigmoid": _sigmoid,
@@ -312,6 +305,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": lambda p, out, bias, a, b: p.matmul(out, a, b, bias),
     "bmm": lambda p, out, a, b: _batched(p, out, None, a, b),
     "baddbmm": _batched,
+    "scan": lambda p, out, *given: p.add(Op.SCAN, [out, *given], *out.shape),
+    "scan_backward": lambda p, out, *given: p.add(Op.SCAN_BACKWARD, [*out, *given], *out[0].shape),
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
 }

@@ -63,21 +63,18 @@ class Traced(Stateful, Generic[S, R]):
     `replays` counts the calls that it has made, and `fault` says why the last that it did not make ran eagerly.
     """
 
-    state_fields = ("calls", "changes", "has_given_up")
+    state_fields = ("calls", "changes", "has_given_up", "next_try", "wait")
 
     def __init__(self, function: Callable[[S], R], backend: Backend | None) -> None:
         self.function, self.backend = function, backend
         self.fault: str | None = None
         self.calls = self.changes = self.replays = 0
         self.has_given_up = False
-        self.forget()
+        self.next_try, self.wait = 0, 1  # a call rounds differently while it is recorded, so these are saved too
+        self._traces: dict[Hashable, Trace] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_traces": {}}  # a copy makes its own
-
-    def forget(self) -> None:
-        self._traces: dict[Hashable, Trace] = {}
-        self._next_try, self._wait = 0, 1
 
     def __call__(self, source: S, key: Hashable) -> R:
         if self.backend is None or self.has_given_up or _is_debugged():
@@ -90,12 +87,12 @@ class Traced(Stateful, Generic[S, R]):
                 self.has_given_up, self.fault = True, "something that it reads keeps changing"
                 return self.function(source)
         if trace is None:
-            if self.calls < self._next_try:
+            if self.calls < self.next_try:
                 return self.function(source)
             recording = Recording(self.function, source)
             if (trace := self._trace_of(recording, self.backend)) is None:
-                self._wait *= 4
-                self._next_try = self.calls + self._wait
+                self.wait *= 4
+                self.next_try = self.calls + self.wait
                 return recording.result
         self._traces[key] = trace
         if len(self._traces) > MOST_TRACES:

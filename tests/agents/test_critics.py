@@ -161,7 +161,6 @@ def test_it_runs_under_pfrls_driver(cls, tmp_path):
         (SAC, spaces.Tuple([BOX, spaces.Text(3)]), {}, "Text"),
         (SAC, VECTOR, {}, "finite bounds"),
         (TD3, spaces.Box(0, np.finfo(np.float32).max, (2,)), {}, "finite bounds"),
-        (SAC, BOX, {"recurrent": True}, "no recurrent form"),
         (SAC, BOX, {"entropy_target": 0.7}, "between -inf and 0.693"),
         (SAC, Counter.action_space, {"entropy_target": -1}, "between 0 and 0.693"),
         (SAC, BOX, {"entropy_target": 0, "learn_temperature": False}, "needs learn_temperature"),

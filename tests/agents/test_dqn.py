@@ -44,7 +44,7 @@ def test_with_default_settings_double_dqn_balances_cartpole(seed):
     assert bt.train(agent, "CartPole-v1", progress=False, target_score=475, eval_interval=4000).greedy.mean >= 475
 
 
-@pytest.mark.parametrize("settings", [{}, dict(recurrent=True, value_rescaling=True, burn_in=0)], ids=str)
+@pytest.mark.parametrize("settings", [{}, dict(recurrent=True, value_rescaling=True, tape_length=32)], ids=str)
 def test_a_time_limit_is_not_an_ending(settings, seed):
     class OneState(Counter):
         action_space = spaces.Discrete(1)

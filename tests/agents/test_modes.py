@@ -80,7 +80,8 @@ def test_padding_is_left_out_of_batch_norms_statistics(cls, settings):
 
     def note(agent, result):
         valid = result.batch.valid[: getattr(result.batch, "length", None)]
-        found.append((valid.shape[1] / valid.sum().item(), bool(valid.all())))
+        windows = result.batch.first.sum() if cls in (A2C, PPO) else len(result.batch.starts)
+        found.append((windows / valid.sum().item(), bool(valid.all())))
 
     trained(cls, bt.nn.Torso(nn.Sequential(norm, nn.Linear(2, 8))), 16, (2, 6), hook=note, recurrent=True, **settings)
     share_of_first_steps, is_unpadded = found[-1]

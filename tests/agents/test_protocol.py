@@ -136,8 +136,8 @@ def test_a_non_finite_loss_stops_the_run_before_it_reaches_the_weights(make):
 
     def poison(envs, agent, t):
         if t == 30:
-            agent.model.head.bias.data[:] = 3e38
-            agent.model.head.weight.data[:] = 3e38
+            for weight in agent.model.head.parameters():
+                weight.data[:] = 3e38
 
     with pytest.raises(FloatingPointError, match=r"loss is non-finite .* at step \d+, on data from environment"):
         train(agent, Counter, 100, n_envs=2, hooks=[poison])

@@ -167,6 +167,6 @@ def test_an_update_takes_memory_for_its_steps_and_not_for_padding(recurrent):
 def test_recurrent_episodes_give_the_same_loss_in_groups_as_side_by_side(monkeypatch):
     agent, episodes = one_long_episode_among_short_ones(12, recurrent=True, backprop_steps=5)
     grouped = float(agent.learner.update(episodes).loss), len([*agent.learner.prepare(episodes)])
-    monkeypatch.setattr("backtrail.agents.reinforce.MOST_PADDED", 99)
+    monkeypatch.setattr("backtrail.nn.cores.MOST_PADDED", 99)
     assert float(agent.learner.update(episodes).loss) == pytest.approx(grouped[0], rel=1e-4)
     assert len([*agent.learner.prepare(episodes)]) < grouped[1]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import backtrail as bt
+from backtrail.agents.dqn import VECTOR
 from backtrail.cli import main
 from backtrail.report.groups import distinct_runs, grouped
-from backtrail.settings import q_presets
 from backtrail.settings.fields import nested
 from tests.toys import SMALL, Counter, train, weights
 
@@ -39,7 +39,7 @@ def test_a_config_repeats_its_run_exactly_though_it_was_extended_and_its_preset_
     options = dict(env_kwargs={"is_slippery": False}, wrappers=[gymnasium.wrappers.RecordEpisodeStatistics])
     for steps in (60, 120):
         train(agent, "FrozenLake-v1", steps, outdir="a", resume=True, seed=8, n_envs=2, label="mine", **options)
-    monkeypatch.setitem(q_presets.VECTOR, "gamma", 0.5)
+    monkeypatch.setitem(VECTOR, "gamma", 0.5)
     cli("--config a/config.json --out b")
     assert torch.equal(weights(bt.load("b")), weights(agent))
     assert Path("b/episodes.csv").read_text() == Path("a/episodes.csv").read_text()

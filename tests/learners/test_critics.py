@@ -41,7 +41,8 @@ def peer(cls, x, pairs, **settings):
     for ours, other in pairs(theirs):
         torch.nn.utils.vector_to_parameters(flat(ours).clone(), list(other))
     batch = x.batch
-    samples = ReplayBufferSamples(x.obs[0], x.action, x.next_obs[0], batch.terminal.T.float(), batch.reward.T)
+    (obs,), (next_obs,) = batch.observations(0), batch.observations(1)
+    samples = ReplayBufferSamples(obs, x.action, next_obs, batch.terminal.T.float(), batch.reward.T)
     theirs.replay_buffer.sample, found = lambda *_, **__: samples, {}
     for name in ("actor", "critic"):
         module = getattr(theirs, name)

@@ -18,6 +18,7 @@ from backtrail.ops.td import rescale
 from tests.toys import SMALL, Counter, Masked, Sampled, statistic, train, two_layers, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
+WINDOWS = dict(recurrent=True, tape_length=None, head="Scalar()", target="NStep()", advantage_learning=0.0)
 
 
 def collected(env="CartPole-v1", steps=200, **settings):
@@ -79,7 +80,7 @@ def test_loss_and_gradients_equal_pfrls(double, huber, n, fast):
 @pytest.mark.parametrize(("core", "burn_in", "double"), [("lstm", 0, False), ("lstm", 4, True), ("gru", 2, True)])
 def test_the_recurrent_loss_equals_a_plain_loop_over_single_steps(core, burn_in, double):
     settings = dict(core=core, burn_in=burn_in, double=double, sequence_length=5, recurrence={"period": 3}, n_step=2)
-    agent = collected(recurrent=True, hidden_size=8, gamma=0.9, loss="squared", **settings)
+    agent = collected(hidden_size=8, gamma=0.9, loss="squared", **WINDOWS, **settings)
     online, target, windows, store = (
         agent.network,
         agent.learner.target_network,
@@ -119,7 +120,7 @@ def test_the_recurrent_loss_equals_a_plain_loop_over_single_steps(core, burn_in,
 @pytest.mark.parametrize(("core", "burn_in"), [("lstm", 0), ("lstm", 5), ("gru", 2)])
 def test_a_replayed_window_gives_the_values_and_priorities_seen_while_acting(core, burn_in):
     settings = dict(core=core, burn_in=burn_in, sequence_length=3, prioritized=True, replay_capacity=1000)
-    agent = collected(steps=1200, lr=0, recurrent=True, hidden_size=16, **settings)
+    agent = collected(steps=1200, lr=0, hidden_size=16, priorities={"initial": "acting"}, **WINDOWS, **settings)
     replay = agent.replay
     replay.index.refresh()
     starts = replay.index.all_starts()[:-4]
@@ -148,7 +149,9 @@ def test_advantage_learning_widens_the_gap_to_the_best_legal_action_and_keeps_it
         return Three(spaces.Discrete(1))
 
     settings = dict(SMALL, recurrent=recurrent, value_rescaling=False, dueling=False, lr=0.003, advantage_learning=0.5)
-    agent = bt.agents.DQN(*bt.spaces_of(env), explorer="ConstantEpsilonGreedy(1)", seed=seed, **settings)
+    agent = bt.agents.DQN(
+        *bt.spaces_of(env), explorer="ConstantEpsilonGreedy(1)", seed=seed, head="Scalar()", **settings
+    )
     agent.model.head.bias.data[2] = 3
     train(agent, env, 1200)
     learned = agent.model(torch.zeros(1, 1, dtype=torch.int64))[0].detach()[0, 0] * agent.network.units.reward_scale

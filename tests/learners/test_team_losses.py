@@ -74,7 +74,7 @@ RECURRENT = [(QMIX, {}), (QMIX, {"mixer": "independent"}), (MADDPG, {"recurrent"
 
 @pytest.mark.parametrize(("cls", "settings"), RECURRENT)
 def test_padding_changes_no_loss(cls, settings):
-    agent, starts = filled(cls, Uneven, sequence_length=3, **settings)
+    agent, starts = filled(cls, Uneven, sequence_length=3, tape_length=None, **settings)
     batch = batch_of(agent, starts)
     padding = ~batch.valid.any(-1)
     assert padding.any()

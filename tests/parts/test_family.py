@@ -63,6 +63,7 @@ def test_each_pair_learns_through_a_bootstrap_over_legal_actions(pair, seed):
 
 
 EVERYTHING = dict(double=True, dueling=True, n_step=3, prioritized=True, noisy=True, memory_weight=0.4, **SMALL)
+EVERYTHING["optimization"] = {"lr_decay_steps": 120}  # which would otherwise be the length of each run
 MIXTURES = [
     dict(EVERYTHING, head=head, target=target, recurrent=recurrent, sequence_length=3, burn_in=1)
     for head, target, recurrent in zip(

@@ -94,7 +94,9 @@ def test_a_graph_that_outgrows_its_arrays_keeps_every_state():
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_planning_alone_solves_a_task_and_still_does_after_loading(recurrent, seed, tmp_path):
-    settings = dict(lr=0, update_interval=500, explorer="ConstantEpsilonGreedy(1)", recurrent=recurrent)
+    settings = dict(
+        lr=0, update_interval=500, explorer="ConstantEpsilonGreedy(1)", recurrent=recurrent, head="Scalar()"
+    )
     agent = bt.agents.EVA(*bt.spaces_of(Corridor), seed=seed, **settings)
     agent.model.head.bias.data[-1] = 0.05  # so that the network is not right by chance
     train(agent, Corridor, 800, outdir=tmp_path)
@@ -185,7 +187,9 @@ def test_planning_is_off_while_states_seldom_repeat_and_then_saves_no_memory(tmp
 def test_neither_resuming_nor_evaluating_changes_training(env, more, tmp_path):
     def make():
         schedules = dict(memory_weight="Linear(1, 0.5, steps=300)", gamma="Linear(0.9, 0.99, steps=300)")
-        settings = dict(SMALL, replay_capacity=100, planning={"min_repeats": 0.05})
+        settings = dict(
+            SMALL, replay_capacity=100, planning={"min_repeats": 0.05}, optimization={"lr_decay_steps": 300}
+        )
         return bt.agents.EVA(*bt.spaces_of(env), **settings, **schedules, **more)
 
     train(alone := make(), env, 300, n_envs=2)

@@ -62,7 +62,7 @@ def test_planning_alone_finds_a_reward_on_the_last_step_and_still_does_after_loa
     # A plan follows the newest of equally near trajectories, and ten may hold no win while the agent explores.
     planning = bt.Planning(values=values, trajectories=50)
     settings = dict(lr=0, update_interval=200, explorer="ConstantEpsilonGreedy(0.4)", planning=planning, **PUBLISHED)
-    agent = bt.agents.EVA(*bt.spaces_of(Corridor), recurrent=recurrent, seed=seed, **settings)
+    agent = bt.agents.EVA(*bt.spaces_of(Corridor), recurrent=recurrent, head="Scalar()", seed=seed, **settings)
     # One untrained network in 16 is right by chance, so lean this one to the second action. Rescaling doubles the gap.
     agent.model.head.bias.data[-1] = 0.02 if recurrent else 0.05
     before = weights(agent)

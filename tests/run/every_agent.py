@@ -27,8 +27,9 @@ def steady_embedding(batch, values):
 
 
 Q = dict(SMALL, explorer="ConstantEpsilonGreedy(1)", target_update_interval=20)
-RECURRENT = dict(Q, recurrent=True, sequence_length=3, burn_in=2)
-TEAM = dict(Q, sequence_length=3, burn_in=2)
+RECURRENT = dict(Q, recurrent=True, core="lstm", sequence_length=3, burn_in=2)
+TAPE = dict(recurrent=True, tape_length=32, minibatch_size=2)
+TEAM = dict(Q, core="lstm", sequence_length=3, burn_in=2)
 POLICY = dict(hidden_size=16, episodes_per_update=4)
 ROLLOUTS = dict(hidden_size=16, update_interval=16)
 CASES = {
@@ -51,6 +52,7 @@ CASES = {
     "iqn-munchausen": (A.IQN, Masked, dict(Q, target="Munchausen()")),
     "lstm": (A.RecurrentDQN, Masked, dict(RECURRENT, double=True, prioritized=True, auxiliary=[steady_embedding])),
     "gru-screen": (A.RecurrentDQN, screen, dict(RECURRENT, core="gru", augment=["RandomShift(2)"])),
+    "tape": (A.DQN, Masked, Q | TAPE | dict(double=True, prioritized=True)),
     "eva-screen": (A.EVA, screen, Q),
     "eva-graph": (A.EVA, Corridor, dict(Q, planning=dict(min_repeats=0.0))),
     "eva-graph-lstm": (A.EVA, Corridor, dict(RECURRENT, planning=dict(min_repeats=0.0))),
@@ -61,20 +63,24 @@ CASES = {
         dict(RECURRENT, planner="TrajectoryPlanner", planning=dict(interval=4, values="fresh")),
     ),
     "qmix": (A.QMIX, Uneven, dict(TEAM, recurrent=True)),
+    "qmix-tape": (A.QMIX, Uneven, Q | TAPE),
     "vdn-shared": (A.QMIX, Uneven, dict(TEAM, recurrent=False, mixer="vdn", share_weights=True)),
     "maddpg": (A.MADDPG, MoveAndSpeak, dict(SMALL, model_others=True)),
-    "maddpg-lstm": (A.MADDPG, MoveAndSpeak, dict(SMALL, recurrent=True)),
+    "maddpg-tape": (A.MADDPG, MoveAndSpeak, SMALL | TAPE),
     "reinforce": (A.REINFORCE, Masked, POLICY),
-    "reinforce-lstm-box": (A.REINFORCE, pushed, dict(POLICY, recurrent=True)),
+    "reinforce-lstm-box": (A.REINFORCE, pushed, dict(POLICY, recurrent=True, core="lstm")),
     "a2c": (A.A2C, Masked, ROLLOUTS),
     "ppo-box": (A.PPO, Target, dict(ROLLOUTS, epochs=2, separate_critic=True)),
-    "ppo-lstm-screen": (A.PPO, screen, dict(ROLLOUTS, epochs=1, recurrent=True, sequence_length=3)),
+    "ppo-lstm-screen": (A.PPO, screen, dict(ROLLOUTS, epochs=1, recurrent=True, core="lstm", sequence_length=3)),
+    "ppo-tape": (A.PPO, Masked, dict(ROLLOUTS, epochs=2, recurrent=True)),
+    "sac-tape": (A.SAC, Target, SMALL | TAPE),
     "sac": (A.SAC, Target, SMALL),
     "sac-discrete": (A.SAC, Masked, dict(SMALL, prioritized=True)),
     "td3-screen": (A.TD3, functools.partial(Sampled, SCREEN, PUSH), dict(SMALL, replay_on_device=True)),
 }
 # Whose update is a CUDA graph, and whose is replayed on a CPU.
 CAPTURED = {case for case, (cls, _, given) in CASES.items() if cls is not A.REINFORCE and not given.get("recurrent")}
+CAPTURED |= {case for case in CASES if case.endswith("tape")}
 TRACED = CAPTURED - {"nature", "pooled", "colour", "mixed", "eva-screen", "td3-screen"}
 CAPTURED |= {"ppo-lstm-screen"}  # its windows have no burn-in
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 import backtrail as bt
-from backtrail.settings import q_presets
+from backtrail.agents.dqn import VECTOR
 from backtrail.storage import checkpoints, folder
 from tests.marks import thorough
 from tests.team_toys import SMALL as TEAM
@@ -164,8 +164,8 @@ def test_resuming_with_other_settings_is_refused(change, message, tmp_path):
 def test_a_run_keeps_its_own_settings_when_a_preset_is_retuned(tmp_path, monkeypatch):
     alone = run(tmp_path / "alone")
     run(tmp_path / "old", 100)
-    monkeypatch.setitem(q_presets.VECTOR, "n_step", 7)
-    monkeypatch.setitem(q_presets.VECTOR, "explorer", "Greedy()")
+    monkeypatch.setitem(VECTOR, "n_step", 7)
+    monkeypatch.setitem(VECTOR, "explorer", "Greedy()")
     assert dqn().n_step == 7 and torch.equal(weights(run(tmp_path / "old")), weights(alone))
 
 

@@ -169,6 +169,7 @@ def test_a_retuned_preset_does_not_leak_into_an_old_run(tmp_path):
     assert (agent.lr, agent.gamma, agent.n_step, agent.dueling) != (4e-3, 0.9, 2, False)
     run.resume(agent)
     assert (agent.lr, agent.gamma, agent.n_step, agent.dueling) == (4e-3, 0.9, 2, False)
+    del began["settings"]["core"]  # a feed-forward agent has none
     for path in ("config.json", "final/agent.json"):
         ended = json.loads((run.out / path).read_text())
         assert dict(leaves(began["settings"])).items() <= dict(leaves(ended["settings"])).items()

@@ -13,7 +13,7 @@ from tests.toys import ROOT
 RESULTS, DECAY = ROOT / "results", "optimization.lr_decay_steps"
 NO_STUDIES = {"scripts", "examples", "pong-agent", "__pycache__"}
 STUDIES = sorted({path.name for path in RESULTS.iterdir() if path.is_dir()} - NO_STUDIES)
-each_study = pytest.mark.parametrize("study", [study for study in STUDIES if study != "sparse"])
+each_study = pytest.mark.parametrize("study", [study for study in STUDIES if study not in ("sparse", "memory")])
 
 
 @pytest.mark.parametrize("study", STUDIES)
@@ -51,3 +51,8 @@ def test_the_sparse_study_has_as_many_runs_of_each_side_of_each_task(monkeypatch
     compared = [(task, arm) for task, arm in sparse.BASELINES.items() if (task, arm) in found]
     assert len(compared) > 10 and {len(found[task, side][0]) for task, arm in compared for side in ("eva", arm)} == {5}
     assert (RESULTS / "sparse/tables.md").read_text(encoding="utf-8") == sparse.tables()
+
+
+def test_the_memory_studys_tables_are_those_of_its_runs(monkeypatch):
+    monkeypatch.syspath_prepend(RESULTS / "scripts")
+    assert (RESULTS / "memory/tables.md").read_text(encoding="utf-8") == importlib.import_module("memory").tables()
