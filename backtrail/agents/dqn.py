@@ -126,7 +126,7 @@ RECURRENT_LIGHT = LIGHT | _WINDOWS | {
     "optimization.lr_decay_steps": None,
 }  # fmt: skip
 EPISODES: dict[str, Any] = ON_A_TAPE | {
-    "explorer": "EpsilonZGreedy(1.0, 0.02, 30_000, longest=300)",
+    "explorer": "PerEnvEpsilonZGreedy(1.0, 0.02, 30_000, longest=300)",
     "minibatch_size": 2,
     "value_rescaling": True,
     "head": "TwoHorizons(0.5)",

@@ -10,6 +10,7 @@ from backtrail.explorers.discrete import (
     Greedy,
     LinearDecayEpsilonGreedy,
     PerEnvEpsilonGreedy,
+    PerEnvEpsilonZGreedy,
 )
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "Greedy",
     "LinearDecayEpsilonGreedy",
     "PerEnvEpsilonGreedy",
+    "PerEnvEpsilonZGreedy",
 ]
 BUILT_IN = {name: globals()[name] for name in __all__ if name != "Explorer"}

@@ -96,7 +96,7 @@ class EpsilonZGreedy(LinearDecayEpsilonGreedy):
         holds = self.steps_left > 0
         if mask is not None:
             holds &= np.asarray(mask, bool)[np.arange(n_envs), self.held]
-        begins = ~holds & (rng.random(n_envs) < self.compute_epsilon(t))
+        begins = ~holds & (rng.random(n_envs) < self.epsilons(t, n_envs))
         chosen = best_legal(np.where(begins[:, None], rng.random(values.shape), values), mask)
         further_steps = np.searchsorted(self._cumulative, rng.random(n_envs))
         self.steps_left = np.where(holds, self.steps_left - 1, begins * further_steps)
@@ -106,6 +106,25 @@ class EpsilonZGreedy(LinearDecayEpsilonGreedy):
     def reset(self, ended: np.ndarray) -> None:
         if len(self.steps_left) == len(ended):
             self.steps_left = np.where(ended, 0, self.steps_left)
+
+
+@dataclass
+class PerEnvEpsilonZGreedy(EpsilonZGreedy):
+    """εz-greedy in which environment i of N has `ε^(1 + alpha·i/(N − 1))`, but no less than `end_epsilon`.
+
+    Some environments soon play nearly greedily, while others still explore. So one `decay_steps` suits short episodes
+    and long ones.
+    """
+
+    alpha: float = 15.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number(self, "alpha")
+
+    def epsilons(self, t: int, n_envs: int) -> np.ndarray:
+        epsilon = self.compute_epsilon(t)
+        return np.maximum(epsilon ** np.linspace(1, 1 + self.alpha, n_envs), min(epsilon, self.end_epsilon))
 
 
 @dataclass

@@ -94,13 +94,11 @@ def read_description(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} holds a {described['agent']!r} agent, which this release lacks. Upgrade Backtrail.")
     try:
         arguments = arguments_of(described)
-        if (
-            unknown := described["settings"].keys()
-            - AGENTS[described["agent"]].settings_type.__dataclass_fields__.keys()
-        ):
+        kind = AGENTS[described["agent"]].settings_type
+        if unknown := upgraded(described)["settings"].keys() - kind.__dataclass_fields__.keys():
             raise UsageError(f"there is no setting called {min(unknown)!r}")
         plain = {name: x for name, x in arguments.items() if name in described["settings"] and "own" not in repr(x)}
-        AGENTS[described["agent"]].settings_type().updated(plain)
+        kind().updated(plain)
         sorted(described["given"], key=str.lower)
         for name in ("observation_space", "action_space"):
             spaces.from_json(described[name])

@@ -50,25 +50,25 @@ AGENTS = {
 }
 DQN, PPO = "DQN, linear core", "PPO, linear core"
 DQN_BUDGETS = {10: 20_000, 30: 20_000, 100: 20_000, 300: 80_000, 1000: 600_000}
-# For each part: an agent, its tasks' budgets of steps, and the number of seeds.
+# For each part: an agent, its tasks' budgets of steps, and its seeds. DQN's seeds 0 to 4 informed its explorer.
 PARTS = {
     "dqn": [
-        (DQN, {f"Passive T-maze of {n}": DQN_BUDGETS[n] for n in DELAYS[:-1]}, 5),
-        (DQN, {"Bakker's T-maze of 30": 40_000, "RepeatPreviousEasy": 20_000, "PositionOnlyCartPoleEasy": 40_000}, 5),
-        (DQN, {"CartPole": 40_000}, 5),
+        (DQN, {f"Passive T-maze of {n}": DQN_BUDGETS[n] for n in DELAYS[:-1]}, range(5, 10)),
+        (DQN, {"Bakker's T-maze of 30": 40_000, "Bakker's T-maze of 100": 150_000}, range(5, 10)),
+        (DQN, {"RepeatPreviousEasy": 20_000, "PositionOnlyCartPoleEasy": 40_000, "CartPole": 40_000}, range(5, 10)),
     ],
     "ppo": [
-        (PPO, {f"Passive T-maze of {n}": 3 * DQN_BUDGETS[n] for n in DELAYS[:-1]}, 5),
-        (PPO, {"Bakker's T-maze of 30": 50_000}, 5),
+        (PPO, {f"Passive T-maze of {n}": 3 * DQN_BUDGETS[n] for n in DELAYS[:-1]}, range(5)),
+        (PPO, {"Bakker's T-maze of 30": 50_000}, range(5)),
     ],
     "cores": [
-        (agent, {f"Passive T-maze of {n}": 60_000 for n in DELAYS[:3]}, 2)
+        (agent, {f"Passive T-maze of {n}": 60_000 for n in DELAYS[:3]}, range(2))
         for agent in ("PPO, LSTM", "PPO, GRU", "sb3-contrib's PPO")
     ],
     "long": [
-        (DQN, {"Passive T-maze of 1000": 600_000, "A cue in noise, 150 steps back": 400_000}, 2),
-        (DQN, {"Bakker's T-maze of 100": 150_000, "RepeatPreviousMedium": 200_000, "Acrobot": 40_000}, 2),
-        ("SAC, linear core", {"Pendulum without its speed": 30_000}, 2),
+        (DQN, {"A cue in noise, 150 steps back": 400_000, "RepeatPreviousMedium": 200_000}, range(5, 7)),
+        (DQN, {"Acrobot": 40_000, "Passive T-maze of 1000": 600_000}, range(5, 7)),
+        ("SAC, linear core", {"Pendulum without its speed": 30_000}, range(2)),
     ],
 }
 
@@ -121,7 +121,7 @@ def runs():
 
 def train(part):
     torch.set_num_threads(1)
-    jobs = [(seed, agent, *task) for agent, tasks, n in PARTS[part] for task in tasks.items() for seed in range(n)]
+    jobs = [(seed, agent, *task) for agent, tasks, seeds in PARTS[part] for task in tasks.items() for seed in seeds]
     for seed, agent, task, budget in sorted(jobs, key=lambda job: job[0]):
         if (task, agent, str(seed)) in {(run["task"], run["agent"], run["seed"]) for run in runs()}:
             continue

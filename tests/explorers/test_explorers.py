@@ -11,6 +11,7 @@ DISCRETE = [
     ex.LinearDecayEpsilonGreedy(1.0, 0.1, 1000),
     ex.ExponentialDecayEpsilonGreedy(1.0, 0.1, 0.99),
     ex.PerEnvEpsilonGreedy(),
+    ex.PerEnvEpsilonZGreedy(1.0, 0.1, 1000),
     ex.Boltzmann(100.0),
     ex.EpsilonZGreedy(1.0, 0.1, 1000),
 ]
@@ -40,6 +41,14 @@ def test_no_explorer_picks_an_illegal_action_and_none_legal_is_an_error(explorer
 def test_epsilon_is_spread_evenly_over_the_legal_actions():
     assert shares(ex.ConstantEpsilonGreedy(0.3), [0, 1, 0]) == pytest.approx([0.1, 0.8, 0.1], abs=0.01)
     assert shares(ex.ConstantEpsilonGreedy(0.3), [0, 1, 9], [1, 1, 0]) == pytest.approx([0.15, 0.85, 0], abs=0.01)
+
+
+def test_epsilon_z_per_env_falls_sooner_in_later_environments_but_not_past_its_end():
+    explorer = ex.PerEnvEpsilonZGreedy(0.9, 0.1, 100, longest=1, alpha=3)
+    assert explorer.epsilons(50, 4) == pytest.approx([0.5, 0.25, 0.125, 0.1])
+    values, rng = np.tile(np.float32([9, 0]), (4, 1)), np.random.default_rng(0)
+    random = np.mean([explorer.select_actions(50, values, rng) for _ in range(4000)], 0)
+    assert random == pytest.approx([0.25, 0.125, 0.0625, 0.05], abs=0.03)
 
 
 def test_epsilon_z_holds_an_action_for_zeta_steps_but_not_past_an_episodes_end_or_a_mask():
