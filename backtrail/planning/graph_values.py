@@ -26,6 +26,7 @@ from backtrail.replay.replay import Replay
 
 RECENT_STEPS = 2048  # that the share of repeated states is a running mean over
 TURNOVER = 0.25  # the share of its steps that the graph takes in between two rounds of forgetting and measuring
+KEPT_WHILE_OFF = 2_000_000  # steps times actions
 MOST_FEATURES = 64  # with more, hardly any state is near another
 MOST_ACTIONS = 32  # that get links, whose time and memory grow with their number
 FULL_BACKUPS = 4000  # linked states. A backup through links is dear, so a larger graph gets fewer, down to a tenth.
@@ -200,6 +201,11 @@ class GraphValues(Planner):
         """While planning is off, the graph takes in a few more steps each time that the wait has doubled."""
         return self.steps_off - (1 << self.steps_off.bit_length() >> 1) < RECENT_STEPS
 
+    @property
+    def _steps_kept(self) -> int:
+        most = self.graph.neighbours.steps_kept(self.store.size)
+        return min(most, max(KEPT_WHILE_OFF // self.n_actions, RECENT_STEPS)) if self.has_long_been_off else most
+
     def _new_graph(self, features: int) -> Graph:
         settings = self.settings
         return Graph(Neighbours(self.n_actions, features, settings.links, settings.radius), settings.doubt)
@@ -271,11 +277,11 @@ class GraphValues(Planner):
     def _tidy(self) -> None:
         """Forget the outcomes that replay no longer has, and measure the metric again."""
         store, graph = self.store, self.graph
-        most = graph.neighbours.steps_kept(store.size)
+        most = self._steps_kept
         is_recent = graph.step_ids > store.newest[graph.step_ids % store.lanes] - most
         if not is_recent.all():
             under_way = np.concatenate([store.newest, store.newest - store.lanes]) % store.size
             graph.keep(is_recent, also=graph.find(store.columns["state_key"][under_way]))
         graph.measure()
-        most = graph.neighbours.steps_kept(store.size)
+        most = self._steps_kept
         self.next_tidied = max(min(2 * self.steps, most), self.steps + min(self.steps, int(TURNOVER * most)))

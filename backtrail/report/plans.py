@@ -73,6 +73,7 @@ def plot_plan(
     (line,) = planned.plot(*points[graph.arrays.edge_source[route]].T, color="black", linewidth=1)
     for axes in (visited, valued, planned) if position else ():
         axes.set(xlim=sorted(valued.get_xlim()), ylim=sorted(valued.get_ylim(), reverse=True), aspect="equal")
+        axes.set_anchor("S")
         axes.locator_params(integer=True)
     figure.add_legend(None, marks | {"route from the first state": line})
     if out is not None:
