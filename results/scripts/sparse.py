@@ -151,7 +151,7 @@ def tables():
     for (name, arm), (steps, kept) in found.items():
         ratio = ratio_of(name, steps, found[name, BASELINES[name]][0]) if (name, BASELINES[name]) in found else ""
         solved = f"{np.isfinite(steps).sum()} of {len(steps)}"
-        alone = in_words(name, kept) * ("planner" in ARMS[arm])
+        alone = in_words(name, kept) * ("planner" in ARMS[arm] and not median_of(name, steps)[1])
         lines.append([name, arm, solved, in_words(name, steps), ratio * (arm != BASELINES[name]), alone])
     header = ["Task", "Arm", "Solved", "Median steps", "Over the baseline's", "Median steps, the network alone"]
     about = "The script defines the arms, and what the network alone must score."
