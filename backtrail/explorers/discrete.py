@@ -113,7 +113,7 @@ class PerEnvEpsilonZGreedy(EpsilonZGreedy):
     """εz-greedy in which environment i of N has `ε^(1 + alpha·i/(N − 1))`, but no less than `end_epsilon`.
 
     Some environments soon play nearly greedily, while others still explore. So one `decay_steps` suits short episodes
-    and long ones.
+    and long ones. `start_epsilon`, `mu` and `longest` are as in `EpsilonZGreedy`.
     """
 
     alpha: float = 15.0
