@@ -66,8 +66,8 @@ PARTS = {
         for agent in ("PPO, LSTM", "PPO, GRU", "sb3-contrib's PPO")
     ],
     "long": [
-        (DQN, {"A cue in noise, 150 steps back": 400_000, "RepeatPreviousMedium": 200_000}, range(5, 10)),
-        (DQN, {"Acrobot": 40_000, "Passive T-maze of 1000": 600_000}, range(5, 10)),
+        (DQN, {"A cue in noise, 150 steps back": 400_000, "RepeatPreviousMedium": 200_000}, range(5, 8)),
+        (DQN, {"Acrobot": 40_000, "Passive T-maze of 1000": 600_000}, range(5, 8)),
         ("SAC, linear core", {"Pendulum without its speed": 30_000}, range(2)),
     ],
 }
