@@ -38,6 +38,9 @@ TASKS = {
     "PositionOnlyCartPoleEasy": ("popgym-PositionOnlyCartPoleEasy-v0", 0.95),
     "CartPole": ("CartPole-v1", 475),
     "Acrobot": ("Acrobot-v1", -100),
+    "LunarLander": ("LunarLander-v3", 200),
+    "CountRecallEasy": ("popgym-CountRecallEasy-v0", 0.51),
+    "MiniGrid-MemoryS7": ("MiniGrid-MemoryS7-v0", 0.9),
     "Pendulum without its speed": (blind_pendulum, -250),
 }
 AGENTS = {

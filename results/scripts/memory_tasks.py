@@ -35,6 +35,10 @@ class TMaze(gymnasium.Env):
         return np.float32([0, 1, 0] if self.place == self.length else [1, 0, 1])
 
 
+def long_t_maze():
+    return TMaze(100)
+
+
 class NoisyCue(gymnasium.Env):
     """A cue of ±1 comes in one of the first 20 steps, and is asked for `delay` steps later. The rest is noise."""
 

@@ -51,7 +51,10 @@ TASKS = {
     "coins": Task("sparse_tasks:CoinGrid", 0.7, -0.5, 48_000, 4000, 16, 50),
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.8, 0, 20_000, 2000, 8, 40),
     "doorkey6": Task("MiniGrid-DoorKey-6x6-v0", 0.9, 0, 50_000, 5000, 32, 60),
-    "doorkey8": Task("MiniGrid-DoorKey-8x8-v0", 0.9, 0, 300_000, 10_000, 32, 80),
+    "doorkey8": Task("MiniGrid-DoorKey-8x8-v0", 0.9, 0, 300_000, 10_000, 32, 80, recurrent=True),
+    "keycorridor": Task("MiniGrid-KeyCorridorS3R2-v0", 0.5, 0, 500_000, 10_000, 32, 270, recurrent=True),
+    "multiroom": Task("MiniGrid-MultiRoom-N4-S5-v1", 0.5, 0, 500_000, 10_000, 32, 80, recurrent=True),
+    "tmaze": Task("memory_tasks:long_t_maze", 3.9, 0, 150_000, 2000, 16, 200, recurrent=True),
     "mountaincar": Task("MountainCar-v0", -120, -200, 20_000, 2000, 16, 200),
     "acrobot": Task("Acrobot-v1", -110, -200, 20_000, 2000, 8, 200),
     "cartpole": Task("CartPole-v1", 400, 0, 16_000, 1000, 4, 500),
@@ -70,6 +73,8 @@ ARMS = {
     "no-links": {"planner": "auto", "planning": {"links": 0}},
     "no-exploring": {"planner": "auto", "planning": {"explore": 0}},
     "no-trials": {"planner": "auto", "planning": {"trials": 0}},
+    "dqn-count": {"reward": "sparse_tasks:CountBonus(0.02)", "gamma": 0.97},
+    "ppo-count": {"reward": "sparse_tasks:CountBonus(0.02)", "gamma": 0.97},
     "no-imitation": {"planner": "auto", "planning": {"imitate": 0}},
 }
 # The DQN that needed the fewest steps on the tuning seeds. Where none solved the point maze, it is the boldest.
@@ -93,14 +98,15 @@ def steps_needed(task, scores, alone):
 def run(name, arm, seed):
     """Its row. The runs are so short that starting a study's process for each would take as long again."""
     task, scores, alone = TASKS[name], [], []
-    agent = bt.agents.DQN(*bt.spaces_of(task.env), seed=seed, recurrent=task.recurrent, **ARMS[arm])
+    kind = bt.agents.PPO if arm.startswith("ppo") else bt.agents.DQN
+    agent = kind(*bt.spaces_of(task.env), seed=seed, recurrent=task.recurrent, **ARMS[arm])
 
     def evaluate(env, agent, t):
         if t % task.eval_interval == 0:
             how = dict(max_episode_steps=task.max_episode_steps, seed=10_000 + seed)
             result = bt.evaluate(agent, task.env, task.eval_episodes, **how)
             scores.append(result.mean)
-            alone.append(result.mean_without_planning if agent.memory_weight else result.mean)
+            alone.append(result.mean_without_planning if "planner" in ARMS[arm] else result.mean)
             if t == task.steps or np.isfinite(steps_needed(task, scores, alone)[1]):
                 raise bt.StopTraining
 

@@ -127,3 +127,20 @@ class PointMaze(gym.Env):
 
     def seen(self):
         return self.place[::-1].astype(np.float32)
+
+
+class CountBonus:
+    """A reward part for MiniGrid, which adds `bonus` for each view that is new in its episode."""
+
+    def __init__(self, bonus):
+        self.bonus, self.seen = bonus, {}
+
+    def __call__(self, step):
+        reward = step.reward.copy()
+        for lane, (view, next_view) in enumerate(zip(step.obs["image"], step.next_obs["image"])):
+            seen = self.seen.setdefault(lane, set())
+            seen.add(view.tobytes())
+            reward[lane] += self.bonus * (next_view.tobytes() not in seen)
+            if step.ended[lane]:
+                seen.clear()
+        return reward
