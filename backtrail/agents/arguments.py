@@ -34,7 +34,8 @@ def task_of(observation_space: Any, action_space: Any, arguments: Mapping[str, A
     width, is_table = width_of_images(layout), all(leaf.kind == "category" for leaf in layout.leaves)
     family: Family = "table" if is_table else "screen" if width >= SMALL_FROM else "grid" if width else "vector"
     actions, is_atari = ActionLayout(action_space), family == "screen" and is_atari_screen(observation_space)
-    task = Task(family, is_atari, not actions.choices, actions.combinations if len(actions.sizes) > 1 else 0)
+    combinations = actions.combinations if len(actions.sizes) > 1 else 0
+    task = Task(family, is_atari, not actions.choices, combinations, len(actions.numbers))
     if not isinstance(model, nn.Module):
         return task._replace(own_model="torso") if isinstance(model, Torso) else task
     return task._replace(

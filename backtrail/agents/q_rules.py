@@ -96,10 +96,10 @@ def _with_parts(found: Resolved) -> Iterator[Table]:
 
 def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:
     """Where rewards are sparse, shorter returns cannot overturn the gaps that advantage learning has widened early."""
-    n_step = found.settings.n_step
-    n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
     if name_of(found.choices.get("target")) == "LambdaReturn":
         return
+    n_step = found.settings.n_step
+    n_step = min(n_step.start, n_step.end) if isinstance(n_step, Schedule) else n_step
     if not task.is_atari and (callable(n_step) or n_step < SHORTEST_WITH_GAPS):
         yield Table("with a shorter n_step", {"advantage_learning": 0.0})
 

@@ -3,8 +3,7 @@
 settings/critics.py says what each setting means.
 """
 
-import contextlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,14 +12,12 @@ from backtrail.agents.building import Blueprint
 from backtrail.agents.two_critics import TwoCriticAgent, build_loop, codec_for, tables_for
 from backtrail.explorers import AdditiveGaussian
 from backtrail.learners.critics import CriticLearner, CriticValues, Embeddings, Transitions
-from backtrail.learners.results import Loss, UpdateResult
+from backtrail.learners.results import Loss
 from backtrail.learners.target_network import held_fixed
 from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.ops import smoothed_action
-from backtrail.replay.batch import Batch
 from backtrail.settings.critics import Td3Settings
 from backtrail.settings.resolution import PUBLISHED, Resolved, Table, Task, resolve
-from backtrail.tracing.reach import unwatched
 
 NOISE = 0.1  # of training and of stochastic evaluation, where the bounds are ±1
 QUICK = {"lr": 1e-3, "hidden_size": 256, "minibatch_size": 128, "soft_update_tau": 0.01, "n_step": 1}
@@ -46,14 +43,6 @@ def resolve_td3(agent: Table, preset: str, task: Task, given: Mapping[str, Any])
 class Td3Learner(CriticLearner):
     settings: Td3Settings
 
-    def shapes_of(self, batch: Batch) -> Hashable:
-        return batch.shapes, self.is_policys_turn
-
-    @property
-    @unwatched  # each turn has a trace of its own
-    def is_policys_turn(self) -> bool:
-        return (self.gradient_step.count + 1) % self.settings.policy_delay == 0
-
     def loss(self, tensors: Transitions) -> Loss:
         x, network, target, settings = tensors, self.network, self.target_network, self.settings
         embeddings = Embeddings(network, target, x)
@@ -71,11 +60,6 @@ class Td3Learner(CriticLearner):
             policy_q = first(torch.cat([embedding.detach(), output.tanh()], 1))[:, 0]
         policy_loss = x.mean(settings.saturation_penalty * output.square().mean(1) - policy_q)
         return self.with_critic_loss(x, values, next_value, policy_loss, policy_loss=policy_loss)
-
-    def update(self, batch: Batch) -> UpdateResult:
-        """Between its turns the policy is frozen. Ranks would else give it zero gradients, and momentum move it."""
-        with contextlib.nullcontext() if self.is_policys_turn else held_fixed(self.network.head):
-            return super().update(batch)
 
 
 def build_td3(plan: Blueprint) -> OffPolicyLoop:

@@ -26,7 +26,7 @@ from backtrail.loops.off_policy import OffPolicyLoop
 from backtrail.loops.parts import Parts
 from backtrail.loops.squashed_actor import SquashedActor
 from backtrail.nn.branches import Branches
-from backtrail.nn.critics import Critics, CriticsInParts, perceptron
+from backtrail.nn.critics import BatchNorm, Critics, CriticsInParts, perceptron
 from backtrail.nn.device import to_host, upload
 from backtrail.nn.heads import start_as_published
 from backtrail.nn.initialization import initialize
@@ -144,10 +144,11 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
         raise UsageError("On vectors this agent has no torso, and its own layers use ReLU. Leave model out.")
     if is_bare and settings.precision == "bf16":
         raise UsageError("Only a torso runs in bf16, and on vectors this agent has none. Leave precision out.")
+    has_batch_norm = getattr(settings, "batch_norm", False)
     network: Any = building.build_network(
         plan,
         codec.layout,
-        make_head=lambda size, _: perceptron(size, widths, outputs),
+        make_head=lambda size, _: perceptron(size, widths, outputs, nn.LayerNorm if has_batch_norm else None),
         read=lambda output, _: output,
         previous_actions=codec.size if codec.actions.is_index else 0,
         bare_features=is_bare or (model == "nature" and len(widths) == 1 and not settings.recurrent),
@@ -159,8 +160,9 @@ def _network(plan: building.Blueprint, codec: Codec, outputs: int, modules: dict
         network.branches = Branches(actions).to(plan.device)
         inputs, values = network.embedding_size + len(actions.numbers), 1 + actions.places.size
         kind = functools.partial(CriticsInParts, network.branches)
+    norm: Any = BatchNorm if has_batch_norm else nn.LayerNorm if settings.layer_norm else None
     with SeededWeights(derive_seed(settings.seed, "critics")):
-        critics = kind(perceptron(inputs, widths, values, settings.layer_norm) for _ in range(2))
+        critics = kind(perceptron(inputs, widths, values, norm) for _ in range(2))
         if not settings.small_outputs:
             start_as_published(critics)
         for module in (network, *critics):

@@ -20,7 +20,7 @@ from backtrail.envs.games import find_game as find_game
 from backtrail.envs.local import GymEnvs
 
 SIDE = 84
-RESEED_AFTER = 10_000  # seeding reloads the ROM, which takes as long as some 200 steps
+RESEED_AFTER = 2000  # steps that resuming replays. Seeding reloads the ROM, which takes as long as some 200 steps.
 
 
 class AtariEnvs(Envs):

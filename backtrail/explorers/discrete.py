@@ -124,7 +124,7 @@ class PerEnvEpsilonZGreedy(EpsilonZGreedy):
 
     def epsilons(self, t: int, n_envs: int) -> np.ndarray:
         epsilon = self.compute_epsilon(t)
-        return np.maximum(epsilon ** np.linspace(1, 1 + self.alpha, n_envs), min(epsilon, self.end_epsilon))
+        return np.maximum(_spread(epsilon, self.alpha, n_envs), min(epsilon, self.end_epsilon))
 
 
 @dataclass
@@ -156,7 +156,11 @@ class PerEnvEpsilonGreedy(EpsilonGreedy):
         require_number(self, "alpha")
 
     def epsilons(self, t: int, n_envs: int) -> np.ndarray:
-        return self.epsilon ** (1 + self.alpha * np.arange(n_envs) / max(n_envs - 1, 1))
+        return _spread(self.epsilon, self.alpha, n_envs)
+
+
+def _spread(epsilon: float, alpha: float, n_envs: int) -> np.ndarray:
+    return epsilon ** np.linspace(1, 1 + alpha, n_envs)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """What SAC and TD3 share: two critics that learn towards the lower of their targets' values."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,15 @@ from torch import Tensor
 from backtrail.learners.augmentation import Augmentation
 from backtrail.learners.base import Learner, LearnerParts
 from backtrail.learners.gradient_step import GradientStep
-from backtrail.learners.results import Loss
+from backtrail.learners.results import Loss, UpdateResult
+from backtrail.learners.target_network import held_fixed
 from backtrail.learners.unroll import at_rows, first_states, inputs_of
 from backtrail.nn.modes import training_mode
 from backtrail.nn.network import Network, Obs
 from backtrail.ops.td import td_loss, td_target
 from backtrail.replay.batch import Batch
 from backtrail.settings.critics import CriticSettings
+from backtrail.tracing.reach import unwatched
 
 
 class Transitions(NamedTuple):
@@ -105,6 +108,20 @@ class CriticLearner(Learner):
     ) -> None:
         super().__init__(network, gradient_step, parts)
         self.settings, self.augmentation, self.rng = settings, augmentation, rng
+
+    @property
+    @unwatched  # each turn has a trace of its own
+    def is_policys_turn(self) -> bool:
+        return (self.gradient_step.count + 1) % self.settings.policy_delay == 0
+
+    def shapes_of(self, batch: Batch) -> Hashable:
+        return batch.shapes, self.is_policys_turn
+
+    def update(self, batch: Batch) -> UpdateResult:
+        """Between its turns the policy is frozen. Ranks would else give it zero gradients, and momentum move it."""
+        resting = [] if self.is_policys_turn else [self.network.head, getattr(self.network, "temperature", None)]
+        with held_fixed(*filter(None, resting)):
+            return super().update(batch)
 
     def prepare(self, batch: Batch) -> Transitions:
         returns, discount, later = batch.n_step_returns()

@@ -34,9 +34,10 @@ def builtin_optimizer(groups: list[dict[str, Any]], lr: float, settings: Optimiz
     if settings.algorithm == "rmsprop_torch":
         return torch.optim.RMSprop(groups, lr, alpha=0.99, eps=settings.epsilon)
     if settings.algorithm == "soap":
-        return Soap(groups, lr, settings.epsilon, settings.weight_decay)
+        return Soap(groups, lr, settings.epsilon, settings.weight_decay, settings.momentum)
     adam = torch.optim.AdamW if settings.weight_decay else torch.optim.Adam
-    return adam(groups, lr, eps=settings.epsilon, weight_decay=settings.weight_decay, fused=True)
+    betas = settings.momentum, 0.999
+    return adam(groups, lr, betas, eps=settings.epsilon, weight_decay=settings.weight_decay, fused=True)
 
 
 def own_optimizer(

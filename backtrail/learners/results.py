@@ -13,7 +13,8 @@ class Loss(NamedTuple):
     """`total` is what is minimised, and `statistics` are logged. The rest is [T, B, ...], where a learner has it.
 
     `td_error`, `priority` and `embedding` go into the `UpdateResult`. `output` is the network's, and `target` is what
-    that was compared with. `state` is the recurrent state after the last step.
+    that was compared with. `state` is what the learner carries on: the recurrent state after the last step, or SAC's
+    batch statistics.
     """
 
     total: Tensor

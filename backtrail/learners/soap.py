@@ -20,8 +20,12 @@ class Soap(Optimizer):
     rotated back. Biases take Adam's step as they are. Weight decay is decoupled, as in AdamW.
     """
 
-    def __init__(self, groups: Iterable[Any], lr: float, eps: float, weight_decay: float = 0.0) -> None:
-        super().__init__(groups, dict(lr=lr, eps=eps, weight_decay=weight_decay, momentum=0.9, square_momentum=0.99))
+    def __init__(
+        self, groups: Iterable[Any], lr: float, eps: float, weight_decay: float = 0.0, momentum: float = 0.9
+    ) -> None:
+        super().__init__(
+            groups, dict(lr=lr, eps=eps, weight_decay=weight_decay, momentum=momentum, square_momentum=0.99)
+        )
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

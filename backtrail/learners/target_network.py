@@ -21,9 +21,9 @@ def frozen_copy(module: M, *shared: object) -> M:
 
 
 @contextlib.contextmanager
-def held_fixed(module: nn.Module) -> Iterator[None]:
-    """What is computed inside passes gradients on to the module's inputs, and none to its weights."""
-    trained = [weight for weight in module.parameters() if weight.requires_grad]
+def held_fixed(*modules: nn.Module) -> Iterator[None]:
+    """What is computed inside passes gradients on to the modules' inputs, and none to their weights."""
+    trained = [weight for module in modules for weight in _tensors_of(module) if weight.requires_grad]
     try:
         for weight in trained:
             weight.requires_grad_(False)

@@ -80,7 +80,7 @@ class Parts:
             if entry.kind == "auxiliary":
                 name = "_".join(["loss", *re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", entry.name)]).lower()
                 auxiliary[f"{name}_{len(auxiliary)}" if name in auxiliary else name] = part
-            if entry.kind == "planner" and part.loss is not None:
+            if _has_loss(part, entry.kind):
                 auxiliary["loss_planner"] = part.loss
         self.state_dict()  # a state that no checkpoint could keep should show now
         return LearnerParts(auxiliary, self.modules(), context.copies)
@@ -172,13 +172,17 @@ class Parts:
                 entry.layers.load_state_dict(saved["layers"])
 
 
+def _has_loss(part: Any, kind: str) -> bool:
+    return kind == "planner" and part.loss is not None
+
+
 def _key_of_layers(entry: _Entry) -> str:
     return "state" if entry.layers is entry.part else "layers"
 
 
 def _layers_of(part: object, kind: str, network: nn.Module) -> nn.Module | None:
     """Those that a loss's part holds in its attributes, unless they are the network's or it optimises them itself."""
-    held = dict(getattr(part, "__dict__", {})) if kind in ("auxiliary", "head") else {}
+    held = dict(getattr(part, "__dict__", {})) if kind in ("auxiliary", "head") or _has_loss(part, kind) else {}
     for name, value in list(held.items()):
         if isinstance(value, list | tuple | dict):
             held |= {f"{name}_{i}": x for i, x in enumerate(value.values() if isinstance(value, dict) else value)}

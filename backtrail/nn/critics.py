@@ -1,7 +1,7 @@
 """The layers that SAC and TD3 put on a torso: a policy, two critics and a temperature."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,22 +10,72 @@ from torch import Tensor, nn
 from backtrail.nn.branches import Branches
 from backtrail.nn.heads import LinearHead
 
+Moments = dict[nn.Module, Tensor]  # for each BatchNorm, a minibatch's mean and variance: [2, width]
 
-def perceptron(inputs: int, widths: list[int], outputs: int, layer_norm: bool = False) -> nn.Sequential:
+
+class BatchNorm(nn.Module):
+    """Batch normalisation that is the same function in all the passes of one update.
+
+    The first pass that is given an update's `moments` measures its minibatch, and later passes use what it found.
+    Without `moments`, the `running` averages serve.
+    """
+
+    EPSILON, MOMENTUM = 1e-3, 0.01
+    running: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("running", torch.stack([torch.zeros(width), torch.ones(width)]))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, moments: Moments | None = None) -> Tensor:
+        if moments is None or self in moments:
+            mean, variance = self.running if moments is None else moments[self]
+            gain = self.weight / (variance + self.EPSILON).sqrt()
+            return x * gain + (self.bias - mean * gain)
+        centred = x - (mean := x.mean(0))
+        variance = centred.square().mean(0)
+        moments[self] = torch.stack([mean, variance]).detach()
+        return centred * (self.weight / (variance + self.EPSILON).sqrt()) + self.bias
+
+    def follow(self, moments: Tensor, updates: int) -> None:
+        """Move the running averages, which stay finite whatever the `moments`. The first `updates` count alike."""
+        self.running.lerp_(moments.nan_to_num(0, 0, 0), max(self.MOMENTUM, 1 / max(updates, 1)))
+
+
+class Perceptron(nn.Sequential):
+    def forward(self, x: Tensor, moments: Moments | None = None) -> Tensor:
+        for layer in self:
+            x = layer(x, moments) if isinstance(layer, BatchNorm) else layer(x)
+        return x
+
+
+def perceptron(inputs: int, widths: list[int], outputs: int, norm: Callable[[int], nn.Module] | None) -> Perceptron:
     """With hidden layers of these `widths`."""
     layers: list[nn.Module] = []
     for size, width in zip([inputs, *widths], widths):
-        layers += [nn.Linear(size, width), *([nn.LayerNorm(width)] if layer_norm else []), nn.ReLU(True)]
-    return nn.Sequential(*layers, LinearHead(widths[-1], outputs))
+        activation: list[nn.Module] = [nn.ReLU(True)]
+        if norm is not None:  # CrossQ has its BatchNorm after the ReLU
+            activation.insert(norm is BatchNorm, norm(width))
+        layers += [nn.Linear(size, width), *activation]
+    return Perceptron(*layers, LinearHead(widths[-1], outputs))
 
 
 class Critics(nn.ModuleList):
     """Two action-value functions: [2, B] for continuous actions [B, D], or [2, B, A] for all discrete ones."""
 
-    def forward(self, embedding: Tensor, action: Tensor | None = None) -> Tensor:
+    def forward(self, embedding: Tensor, action: Tensor | None = None, moments: Moments | None = None) -> Tensor:
+        each = self.each(embedding, action, moments)
+        return each if action is None else each.mean(-1)
+
+    def each(self, embedding: Tensor, action: Tensor | None, moments: Moments | None = None) -> Tensor:
+        """[2, B, outputs]"""
         x = embedding if action is None else torch.cat([embedding, action], 1)
-        q = torch.stack([critic(x) for critic in self])
-        return q if action is None else q.squeeze(2)
+        return torch.stack([critic(x, moments) for critic in self])
 
 
 class CriticsInParts(Critics):
@@ -40,13 +90,10 @@ class CriticsInParts(Critics):
         super().__init__(critics)
         vars(self)["branches"] = branches  # not as a submodule, which would make it a third critic
 
-    def forward(self, embedding: Tensor, action: Any = None) -> Tensor:
-        return self.by_choice(embedding, action).mean(-1)
-
-    def by_choice(self, embedding: Tensor, action: Tensor) -> Tensor:
+    def each(self, embedding: Tensor, action: Any, moments: Moments | None = None) -> Tensor:
         """[2, B, G]. A run of probabilities in the `action` gives the exact mean over that choice."""
         exists = self.branches.exists
-        outputs = super().forward(torch.cat([embedding, self.branches.numbers(action)], -1))
+        outputs = super().each(embedding, self.branches.numbers(action), moments)
         centred = (self.branches.by_choice(action) - 1 / exists.sum(-1, keepdim=True)) * exists
         return outputs[..., :1] + (outputs[..., 1:].unflatten(-1, exists.shape) * centred).sum(-1)
 

@@ -49,10 +49,11 @@ class QLambda(Target):
 
 @dataclass
 class LambdaReturn(Target):
-    """Watkins's Q(λ), swept backwards along each window: `G = r + γ·(λ·G′ + (1 − λ)·V′)`, with `lambda_` for λ.
+    """Peng's Q(λ), swept backwards along each window: `G = r + γ·(λ·G′ + (1 − λ)·V′)`, with `lambda_` for λ.
 
-    Where the next action is not the greedy one, λ is 0. It needs each row's value once, so whole episodes cost no more
-    than single steps. It learns the mean return, and obeys `double`.
+    It needs each row's value once, so whole episodes cost no more than single steps. It learns the mean return, and
+    obeys `double`. It does not stop at an action that is no longer the greedy one, as Watkins's does: where actions are
+    worth nearly the same, the greedy one changes with every update, and returns would be cut to a step or two.
     """
 
     lambda_: float = 0.8
@@ -68,9 +69,7 @@ class LambdaReturn(Target):
             raise UsageError("Without recurrence a window has n_step steps, so with n_step=1 λ does nothing. Raise it.")
 
     def __call__(self, batch: Batch, values: Values) -> Backup:
-        later = slice(1, None)
-        is_greedy = values.online_at(later).greedy[:-1] == batch.action[1:]
-        goes_on = functional.pad(is_greedy & batch.valid[1:], (0, 0, 0, 1))
+        later, goes_on = slice(1, None), functional.pad(batch.valid[1:], (0, 0, 0, 1))
         discount = batch.read(lambda x: np.float32(x.gamma) * (x.steps.valid & ~x.steps.terminal))
         returns = lambda_returns(batch.reward, discount, values.bootstrap(later).mean(), self.lambda_ * goes_on)
         nothing = torch.zeros_like(returns[: batch.length])

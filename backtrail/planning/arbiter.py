@@ -1,6 +1,6 @@
 """The planner that lets another lead only while that plays no worse than the network."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Arbiter(Planner):
     of the other steps, and of fewer as its plan falls behind. The plan leads until the trials say otherwise.
     """
 
-    state_fields = ("record", "slots", "inner")
+    state_fields: ClassVar[tuple[str, ...]] = ("record", "slots", "inner")
 
     def __init__(self, planner: Planner, trials: float | Schedule = TRIALS, explore: float | Schedule = 1.0) -> None:
         if not isinstance(planner, Planner):

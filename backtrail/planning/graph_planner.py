@@ -4,13 +4,18 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
 from backtrail.explorers.base import Decision
 from backtrail.learners.part import Context
+from backtrail.learners.values import Values
+from backtrail.nn.device import to_host
 from backtrail.planning.arbiter import Arbiter
 from backtrail.planning.imitation import Imitation
+from backtrail.planning.planner import Situation, ValuedRows
 from backtrail.planning.trials import USUAL
 from backtrail.replay.batch import Batch
+from backtrail.replay.replay import Replay
 
 if TYPE_CHECKING:
     from backtrail.planning.graph import Graph
@@ -27,13 +32,26 @@ class GraphPlanner(Arbiter):
     plays no worse than the network. `planning` has the settings.
     """
 
+    state_fields = (*Arbiter.state_fields, "views")
+
     def setup(self, context: Context) -> None:
-        from backtrail.planning.graph_values import GraphValues  # it brings numba, which takes a while to import
+        from backtrail.planning.episodic_novelty import EpisodicNovelty
+        from backtrail.planning.graph_values import GraphValues  # these bring numba, which takes a while to import
 
         settings, self.graph_values = context.settings.planning, GraphValues()
         super().__init__(self.graph_values, settings.trials, settings.explore)
         super().setup(context)
-        self.loss = Imitation(self._lesson, settings.imitate) if settings.imitate else None
+        self.imitation = Imitation(self._lesson, settings.imitate) if settings.imitate else None
+        self.views: EpisodicNovelty | None = None
+        if settings.bonus and context.network.state_size and context.settings.tape_length:
+            self.views = EpisodicNovelty(context, self.graph_values.n_actions, settings.bonus)
+            self.novelty_layer = self.views.layer  # where the agent finds it, to train and save it
+        self.loss = self._loss if self.imitation or self.views else None
+
+    def attach(self, replay: Replay) -> None:
+        super().attach(replay)
+        if self.views:
+            self.views.attach(replay.store)
 
     @property
     def graph(self) -> "Graph":
@@ -41,11 +59,32 @@ class GraphPlanner(Arbiter):
 
     def lead(self, decision: Decision, plans: Any) -> Decision:
         decision = super().lead(decision, plans)
-        if self.loss:  # not at every short break, since the loss must then be traced again
-            self.loss.is_paused = self.graph_values.has_long_been_off
-        if self.slots is None or not self.explore:
+        if self.imitation:  # not at every short break, since the loss must then be traced again
+            self.imitation.is_paused = self.graph_values.has_long_been_off and not self._counts_views
+        if plans.novelty is None or not self.explore:  # the graph has made no plan
             return decision
         return self.graph_values.routes.avoid_repeats(decision, where=self.record.way == USUAL)
+
+    def on_rows(self, rows: ValuedRows) -> None:
+        super().on_rows(rows)
+        if self.views:
+            self.views.add_rows(rows.slots, tuple(map(to_host, self.store.read(rows.slots))))
+
+    @property
+    def _counts_views(self) -> bool:
+        return self.views is not None and self.views.is_on
+
+    def _planned(self, situation: Situation) -> np.ndarray | None:
+        """In training, new views stand in for the plan while the graph has none."""
+        planned = super()._planned(situation)
+        if self.views is None or not situation.training:
+            return planned
+        self.views.add_rows(self.store.newest_slots, situation.obs)
+        return self.views.values(situation) if planned is None else planned
+
+    def _loss(self, batch: Batch, values: Values) -> Tensor:
+        loss = self.imitation(batch, values) if self.imitation else values.online.output.new_zeros(())
+        return loss + self.views.loss(batch, values) if self.views and self.views.is_on else loss
 
     def _leads_untried(self) -> bool:
         """A plan on near states is rough, so it must earn its lead."""
@@ -62,4 +101,7 @@ class GraphPlanner(Arbiter):
         if values.is_on and self.plan_leads:
             earned = min(max(self.record.lead, LEAST_IMITATED), 1) if self.trials and self.record.steps else 1
             return values.best_actions(batch) * np.float32(earned)
+        if self.views and self.views.is_on:
+            earned = 1 if self.record.usual_leads else min(max(self.record.lead, 0), 1)
+            return self.views.routes.actions(batch, values.n_actions) * np.float32(earned)
         return np.zeros((batch.length, batch.size, values.n_actions), np.float32)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
 from backtrail.base.actions import DiscreteActions
 from backtrail.base.observations import Arrays
@@ -20,7 +19,7 @@ from backtrail.planning.graph_kernels import NONE
 from backtrail.planning.neighbours import Neighbours
 from backtrail.planning.novelty import follow_novelty
 from backtrail.planning.planner import Planner, Situation, Trajectory, ValuedRows, of_this_planner
-from backtrail.planning.routes import Routes
+from backtrail.planning.routes import Routes, keys_of
 from backtrail.replay.batch import Batch
 from backtrail.replay.replay import Replay
 
@@ -219,10 +218,7 @@ class GraphValues(Planner):
         """A 64-bit hash of each observation and, by history, of the action and the reward that led to it."""
         if self.by_history:
             obs = (*obs, np.stack([last_action, last_reward], 1, dtype=np.float32) + np.float32(0))  # −0 becomes 0
-        keys = [0] * len(last_action)
-        for leaf in obs:
-            keys = list(map(xxh3_64_intdigest, np.ascontiguousarray(leaf).reshape(len(keys), -1), keys))  # type: ignore[arg-type]
-        return np.array(keys, np.uint64).view(np.int64)
+        return keys_of(obs)
 
     def _keys_in_graph(self, keys: np.ndarray, situation: Situation) -> np.ndarray:
         """Outside training, the actor's own plans have the histories so far."""

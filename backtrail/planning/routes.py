@@ -4,7 +4,9 @@ Where one observation stands for several states, a greedy policy can go round in
 """
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
+from backtrail.base.observations import Arrays
 from backtrail.base.state import Stateful
 from backtrail.explorers.base import Decision
 from backtrail.explorers.legal import best_legal
@@ -13,6 +15,14 @@ from backtrail.replay.batch import Batch
 from backtrail.replay.store import Store
 
 LONGEST = 500  # steps that are looked back over
+
+
+def keys_of(obs: Arrays) -> np.ndarray:
+    """A 64-bit hash of each observation."""
+    keys = [0] * len(obs[0])
+    for leaf in obs:
+        keys = list(map(xxh3_64_intdigest, np.ascontiguousarray(leaf).reshape(len(keys), -1), keys))  # type: ignore[arg-type]
+    return np.array(keys, np.uint64).view(np.int64)
 
 
 class Routes(Stateful):
@@ -27,13 +37,16 @@ class Routes(Stateful):
         self.store = store
         store.add_column("route_id", ((), np.int64))  # 1 + the row's id if it is on a route, so it needs no clearing
 
+    def tries(self, slots: np.ndarray, n_actions: int) -> np.ndarray:
+        """[N, A]: how often each action has been taken before, in the states at these `slots`."""
+        store, tries = self.store, np.zeros((len(slots), n_actions), np.int64)
+        keys = store.columns[self.keys]
+        _count_tries(tries, keys, store.action, store.reward, slots, self._reach(slots), store.lanes)
+        return tries
+
     def avoid_repeats(self, decision: Decision, where: np.ndarray) -> Decision:
         """`where` the action has been taken in this state more often than another, take the best of the rarest."""
-        store, tries = self.store, np.zeros(decision.values.shape, np.int64)
-        slots = store.newest_slots
-        _count_tries(
-            tries, store.columns[self.keys], store.action, store.reward, slots, self._reach(slots), store.lanes
-        )
+        tries = self.tries(self.store.newest_slots, decision.values.shape[1])
         if not tries.any():
             return decision
         tries = tries if decision.mask is None else np.where(decision.mask, tries, LONGEST + 1)

@@ -44,6 +44,7 @@ class Optimization(Settings):
         "two are TensorFlow's and PyTorch's, with a decay of 0.99.",
     )
     epsilon: float = setting(1e-5, "The constant in the optimiser's denominator.", above=0)
+    momentum: float = setting(0.9, "Adam's and SOAP's β₁.", low=0, high=0.9999)
     max_grad_norm: float | None = setting(10.0, "Clip the gradient to this norm.", above=0)
     max_grad_value: float | None = setting(None, "Clip each element of the gradient to this size.", above=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay, as AdamW's.", low=0)
@@ -95,6 +96,8 @@ class AgentSettings(Settings):
             raise UsageError("Your core is used only by a recurrent agent. Pass recurrent=True.")
         if self.optimization.compile and self.optimization.cuda_graphs:
             raise UsageError("optimization.compile and optimization.cuda_graphs do not go together. Switch one off.")
+        if self.optimization.momentum != Optimization.momentum and self.optimization.algorithm not in ("adam", "soap"):
+            raise UsageError("optimization.momentum is for Adam and SOAP. Leave it out.")
         if self.optimization.weight_decay and self.optimization.algorithm.startswith("rmsprop"):
             raise UsageError("RMSprop has no weight decay here. Set weight_decay=0, or algorithm='adam'.")
 

@@ -31,7 +31,13 @@ _BEFORE_FORMAT_3 = {
     "planning.trials": 0.0,
     "optimization.cuda_graphs": False,
 }
-_BEFORE_FORMAT_4 = {"keep_float64": False, "planning.imitate": 0.0, "tape_length": None, "end_to_end": False}
+_BEFORE_FORMAT_4 = {
+    "keep_float64": False,
+    "planning.imitate": 0.0,
+    "planning.bonus": 0.0,
+    "tape_length": None,
+    "end_to_end": False,
+}
 _OLD_PARTS = {"head": "Scalar()", "target": "NStep()"}
 
 

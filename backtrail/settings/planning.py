@@ -10,7 +10,7 @@ from backtrail.settings.fields import Settings, setting
 from backtrail.settings.resolution import Resolved, Table, name_of
 
 SETTINGS_OF_PLANNER = {
-    "GraphPlanner": ("backups", "doubt", "min_repeats", "links", "radius", "explore", "trials", "imitate"),
+    "GraphPlanner": ("backups", "doubt", "min_repeats", "links", "radius", "explore", "trials", "imitate", "bonus"),
     "TrajectoryPlanner": ("interval", "trajectories", "length", "neighbours", "buffer_size", "values", "key_size"),
 }
 TRIALS = Linear(0.25, 0.1, steps=60_000)
@@ -37,6 +37,9 @@ class Planning(Settings):
         TRIALS, "Graph: the share of steps that test plan against network. 0 always trusts the plan.", low=0, high=1
     )
     imitate: float = setting(1.0, "Graph: the weight of the loss by which the network imitates the plan.", low=0)
+    bonus: float = setting(
+        0.02, "Graph, recurrent: what a view that is new in the episode is worth while exploring, in rewards.", low=0
+    )
     interval: int = setting(20, "An environment's own steps between plans.", low=1)
     trajectories: int = setting(10, "Remembered trajectories that each plan follows (M).", low=1)
     length: int = setting(50, "The most steps that a trajectory is followed for.", low=1)

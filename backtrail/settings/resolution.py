@@ -27,6 +27,7 @@ class Task(NamedTuple):
     is_atari: bool = False
     continuous: bool = False
     combinations: int = 0  # of the discrete actions, where they have several values
+    dimensions: int = 0  # of the continuous actions
     own_model: Literal["torso", "network"] | None = None
     model_has_state: bool = False
     model_has_noise: bool = False
@@ -112,7 +113,7 @@ def _common_rules(found: Resolved) -> Iterator[Table]:
     if callable(settings.lr):
         yield Table("with a schedule for lr", {"optimization.final_lr_ratio": 1.0})
     if (algorithm := settings.optimization.algorithm) not in ("adam", "soap"):
-        yield Table(f"with {algorithm}", {"optimization.weight_decay": 0.0})
+        yield Table(f"with {algorithm}", {"optimization.weight_decay": 0.0, "optimization.momentum": 0.9})
     if name_of(found.choices.get("reward")) != "none":
         yield Table("with a reward part", {"clip_rewards": False})
     if isinstance(settings, ReplaySettings) and settings.tape_length:

@@ -93,9 +93,9 @@ def read_description(path: Path) -> dict[str, Any]:
     if described["agent"] not in AGENTS:
         raise UsageError(f"{path} holds a {described['agent']!r} agent, which this release lacks. Upgrade Backtrail.")
     try:
-        arguments = arguments_of(described)
-        kind = AGENTS[described["agent"]].settings_type
-        if unknown := upgraded(described)["settings"].keys() - kind.__dataclass_fields__.keys():
+        kind, current = AGENTS[described["agent"]].settings_type, upgraded(described)
+        arguments = _arguments_of_current(current)
+        if unknown := current["settings"].keys() - kind.__dataclass_fields__.keys():
             raise UsageError(f"there is no setting called {min(unknown)!r}")
         plain = {name: x for name, x in arguments.items() if name in described["settings"] and "own" not in repr(x)}
         kind().updated(plain)
@@ -129,7 +129,10 @@ def arguments_of(description: dict[str, Any]) -> dict[str, Any]:
 
     Each part of the user's own is a `MissingPart`, apart from the model, which is left out.
     """
-    description = upgraded(description)
+    return _arguments_of_current(upgraded(description))
+
+
+def _arguments_of_current(description: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in description["settings"].items() if name not in MACHINE_SETTINGS}
     settings |= {
         name: x for name, x in dict(device="cpu", precision="fp32").items() if description["settings"][name] == x

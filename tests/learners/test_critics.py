@@ -126,6 +126,47 @@ def test_discrete_sac_sums_over_the_legal_actions_two_steps_on():
     assert gradients(agent.network.temperature) == pytest.approx([excess], rel=1e-5)
 
 
+def like_torchs(critic):
+    """The same critic, with PyTorch's own BatchNorm."""
+    layers = [torch.nn.BatchNorm1d(8, eps=1e-3, momentum=1.0) if hasattr(x, "running") else x for x in critic]
+    for ours, theirs in zip(critic, layers):
+        if ours is not theirs:
+            theirs.weight, theirs.bias = ours.weight, ours.bias
+    return torch.nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize("tau", [1.0, 0.5])
+def test_with_batch_norm_both_steps_are_one_batch_and_no_target_lags_unless_it_is_asked_to(tau):
+    settings = dict(batch_norm=True, soft_update_tau=tau, learn_temperature=False, initial_temperature=0.3)
+    agent = bt.agents.SAC(OBS, ACTIONS, **PAPER | settings)
+    x, network = with_batch(agent), agent.network
+    loss = agent.learner.loss(x)
+    loss.total.backward()
+    found = gradients(network.critics)
+
+    network.zero_grad()
+    (obs,), (later,) = x.batch.observations(0), x.batch.observations(1)
+    with torch.no_grad():
+        action, log_prob = bt.ops.squashed_gaussian(network.head(later), x.noise[1])
+    both = torch.cat([torch.cat([obs, x.action], 1), torch.cat([later, action], 1)])
+    q, target_q = (
+        torch.stack([like_torchs(critic)(both)[:, 0] for critic in model.critics])
+        for model in (network, network if tau == 1 else agent.target_model)
+    )
+    target = x.returns + x.discount * (target_q[:, STEPS:].detach().amin(0) - 0.3 * log_prob)
+    expected = (0.5 * (q[:, :STEPS] - target).square()).sum(0).mean()
+    expected.backward()
+    assert loss.statistics["average_loss"].item() == pytest.approx(expected.item(), rel=1e-4)
+    assert found == pytest.approx(gradients(network.critics), rel=1e-3, abs=1e-4)
+
+
+def test_a_critics_value_of_an_action_in_parts_is_the_mean_of_its_branches():
+    agent = bt.agents.SAC(OBS, spaces.MultiDiscrete([2, 2]), joint_actions=0, **PAPER)
+    for critic in agent.network.critics:  # a state's value, and then each part's advantages
+        critic[-1].weight.data.zero_(), critic[-1].bias.data.copy_(torch.tensor([10, 0, 2, 4, -4]))
+    assert agent.critic_values(np.zeros((2, 3)), [[1, 0], [0, 1]])[0].tolist() == [(11 + 14) / 2, (9 + 6) / 2]
+
+
 def test_td3s_policy_moves_at_every_third_update_only():
     agent = bt.agents.TD3(OBS, ACTIONS, policy_delay=3, minibatch_size=4, **PAPER)
     with_batch(agent)

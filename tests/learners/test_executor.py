@@ -31,11 +31,11 @@ ON_POLICY = dict(update_interval=16)
 )
 def test_a_loss_of_zero_moves_no_weight(name, env, settings, monkeypatch):
     agent = getattr(bt.agents, name)(*bt.spaces_of(env), **settings)
-    kind, before = type(agent.learner), weights(agent)
+    kind, before = type(agent.learner), [weight.clone() for weight in agent.model.parameters()]
     built_in = kind.loss
     monkeypatch.setattr(kind, "loss", lambda *given: (found := built_in(*given))._replace(total=0 * found.total))
     train(agent, env, 64, n_envs=2)
-    assert dict(agent.get_statistics())["n_updates"] and torch.equal(weights(agent), before)
+    assert dict(agent.get_statistics())["n_updates"] and all(map(torch.equal, agent.model.parameters(), before))
 
 
 @pytest.mark.parametrize("case", sorted(TRACED))
