@@ -18,6 +18,7 @@ import ranks
 import release
 import replay_cost
 import sac
+import sac_to_score
 import small_jobs
 import step_breakdown
 import team_size
@@ -41,7 +42,13 @@ USUAL = {
     "teams": team_size.main,
     "small": small_jobs.main,
 }
-ON_REQUEST = {"checkpoints": checkpoint_cost.main, "ranks": ranks.main, "whole": whole_run.main, "gpu": peers.on_a_gpu}
+ON_REQUEST = {
+    "checkpoints": checkpoint_cost.main,
+    "ranks": ranks.main,
+    "whole": whole_run.main,
+    "gpu": peers.on_a_gpu,
+    "sac-score": sac_to_score.main,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backtrail.tracing.recording import Call, arrays_in, block_of, mapped, without_collection
 
+MOST_ERROR = 0.05  # of an output's norm. Rounding in bf16 stays well within it.
 Replay = Callable[[], object]
 Backend = Callable[[list[Call], list[Tensor]], Replay]
 
@@ -26,12 +27,20 @@ def as_cuda_graph(calls: list[Call], outputs: list[Tensor]) -> Replay:
 
 
 def by_inductor(calls: list[Call], outputs: list[Tensor]) -> Replay:
-    """With the compiler behind `torch.compile`."""
+    """With the compiler behind `torch.compile`. Its code is tried once, on the numbers that were recorded."""
     from torch import _inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    recorded = [x.clone() for x in outputs]
     given, function = _as_function(calls, outputs)
-    compiled = _inductor.compile(make_fx(function)(*given), given)
+    # Inductor can lose track of a strided view, and would then reuse memory that is still to be read.
+    options = {"allow_buffer_reuse": False}
+    compiled = _inductor.compile(make_fx(function)(*given), given, options)
+    compiled(*given)
+    pairs = [(new.float(), old.float()) for new, old in zip(outputs, recorded)]
+    if any((new - old).norm() > MOST_ERROR * (old.norm() + MOST_ERROR) for new, old in pairs):
+        torch._foreach_copy_(outputs, recorded)
+        raise RuntimeError("the compiled code gives other numbers than PyTorch")
     return lambda: compiled(*given)
 
 

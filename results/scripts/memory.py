@@ -45,11 +45,13 @@ TASKS = {
 }
 AGENTS = {
     "DQN, linear core": (bt.agents.RecurrentDQN, {}),
+    "DQN, LSTM": (bt.agents.RecurrentDQN, {"core": "lstm"}),
     "PPO, linear core": (bt.agents.PPO, {}),
     "PPO, LSTM": (bt.agents.PPO, {"core": "lstm"}),
     "PPO, GRU": (bt.agents.PPO, {"core": "gru"}),
     "sb3-contrib's PPO": None,
     "SAC, linear core": (bt.agents.SAC, {}),
+    "DQN, no memory": (bt.agents.DQN, {"recurrent": False}),
 }
 DQN, PPO = "DQN, linear core", "PPO, linear core"
 DQN_BUDGETS = {10: 20_000, 30: 20_000, 100: 20_000, 300: 80_000, 1000: 600_000}
@@ -58,20 +60,29 @@ PARTS = {
     "dqn": [
         (DQN, {f"Passive T-maze of {n}": DQN_BUDGETS[n] for n in DELAYS[:-1]}, range(5, 10)),
         (DQN, {"Bakker's T-maze of 30": 40_000, "Bakker's T-maze of 100": 150_000}, range(5, 10)),
-        (DQN, {"RepeatPreviousEasy": 20_000, "PositionOnlyCartPoleEasy": 40_000, "CartPole": 40_000}, range(5, 10)),
+        (DQN, {"RepeatPreviousEasy": 20_000, "PositionOnlyCartPoleEasy": 40_000}, range(5, 10)),
     ],
     "ppo": [
         (PPO, {f"Passive T-maze of {n}": 3 * DQN_BUDGETS[n] for n in DELAYS[:-1]}, range(5)),
         (PPO, {"Bakker's T-maze of 30": 50_000}, range(5)),
+        (PPO, {"RepeatPreviousEasy": 100_000, "PositionOnlyCartPoleEasy": 100_000}, range(5)),
     ],
     "cores": [
-        (agent, {f"Passive T-maze of {n}": 60_000 for n in DELAYS[:3]}, range(2))
-        for agent in ("PPO, LSTM", "PPO, GRU", "sb3-contrib's PPO")
+        *(
+            (agent, {f"Passive T-maze of {n}": 60_000 for n in DELAYS[:3]}, range(2))
+            for agent in ("PPO, LSTM", "PPO, GRU", "sb3-contrib's PPO")
+        ),
+        ("DQN, LSTM", {f"Passive T-maze of {n}": DQN_BUDGETS[n] for n in DELAYS[:-1]}, range(5, 7)),
+    ],
+    "no-memory": [
+        (agent, {"CartPole": 40_000, "Acrobot": 40_000, "LunarLander": 200_000}, range(5, 10))
+        for agent in (DQN, "DQN, no memory")
     ],
     "long": [
-        (DQN, {"A cue in noise, 150 steps back": 400_000, "RepeatPreviousMedium": 200_000}, range(5, 8)),
-        (DQN, {"Acrobot": 40_000, "Passive T-maze of 1000": 600_000}, range(5, 8)),
-        ("SAC, linear core", {"Pendulum without its speed": 30_000}, range(2)),
+        (DQN, {"A cue in noise, 150 steps back": 400_000, "RepeatPreviousMedium": 200_000}, range(5, 10)),
+        (DQN, {"Passive T-maze of 1000": 600_000, "MiniGrid-MemoryS7": 1_000_000}, range(5, 10)),
+        (DQN, {"CountRecallEasy": 1_000_000}, range(5, 10)),
+        ("SAC, linear core", {"Pendulum without its speed": 30_000}, range(5)),
     ],
 }
 
@@ -96,7 +107,7 @@ class Watch(bt.Hook):
 
 def ours(agent, env, goal, budget, seed):
     cls, settings = AGENTS[agent]
-    made, watch = cls(*bt.spaces_of(env), recurrent=True, seed=seed, **settings), Watch(env, goal, budget)
+    made, watch = cls(*bt.spaces_of(env), seed=seed, **{"recurrent": True, **settings}), Watch(env, goal, budget)
     bt.train(made, env, budget, eval_interval=None, hooks=[watch], threads=1, progress=False)
     return watch.solved_at, watch.score
 

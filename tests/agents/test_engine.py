@@ -167,7 +167,7 @@ def test_a_hook_on_the_optimiser_is_called():
 @pytest.mark.parametrize("kind", ["qmix", "maddpg"])
 def test_teams_obey_precision_and_compile(kind, monkeypatch):
     plain = trained(kind, 48, core="gru")
-    monkeypatch.setattr("torch._inductor.compile", lambda module, inputs: module)
+    monkeypatch.setattr("torch._inductor.compile", lambda module, *_: module)
     assert trained(kind, 48, recurrent=False, optimization={"compile": True}).learner.executor.traced.replays
     with pytest.warns(UserWarning, match="no native bf16"), monkeypatch.context() as patch:
         patch.setattr(device, "has_native_bf16", lambda _: False)

@@ -230,17 +230,22 @@ def test_a_hook_on_the_users_model_is_still_called():
     assert calls == [1]
 
 
-@pytest.mark.parametrize("backend", ["plain", "broken"])
+@pytest.mark.parametrize("backend", ["plain", "broken", "wrong"])
 def test_compiling_changes_nothing_and_falls_back_by_itself(backend, monkeypatch, recwarn):
     def broken(*arguments):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr("torch._inductor.compile", broken if backend == "broken" else lambda module, inputs: module)
+    def wrong(module, *_):
+        return lambda *given: (module(*given), given[-1].add_(1))
+
+    compilers = dict(plain=lambda module, *_: module, broken=broken, wrong=wrong)
+    monkeypatch.setattr("torch._inductor.compile", compilers[backend])
     agents = [bt.agents.DQN(*CARTPOLE, **SMALL, optimization={"compile": flag}) for flag in (True, False)]
     for agent in agents:
         train(agent, "CartPole-v1", 60, n_envs=2)
     torch.testing.assert_close(weights(agents[0]), weights(agents[1]), atol=2e-5, rtol=0)
     assert any("no compiler" in str(w.message) for w in recwarn) == (backend == "broken")
+    assert any("other numbers" in str(w.message) for w in recwarn) == (backend == "wrong")
     assert bool(agents[0].learner.executor.traced.replays) == (backend == "plain")
 
 
