@@ -33,14 +33,15 @@ def by_inductor(calls: list[Call], outputs: list[Tensor]) -> Replay:
 
     recorded = [x.clone() for x in outputs]
     given, function = _as_function(calls, outputs)
-    # Inductor can lose track of a strided view, and would then reuse memory that is still to be read.
-    options = {"allow_buffer_reuse": False}
-    compiled = _inductor.compile(make_fx(function)(*given), given, options)
-    compiled(*given)
-    pairs = [(new.float(), old.float()) for new, old in zip(outputs, recorded)]
-    if any((new - old).norm() > MOST_ERROR * (old.norm() + MOST_ERROR) for new, old in pairs):
+    try:
+        compiled = _inductor.compile(make_fx(function)(*given), given)
+        compiled(*given)
+        pairs = [(new.float(), old.float()) for new, old in zip(outputs, recorded)]
+        if any((new - old).norm() > MOST_ERROR * (old.norm() + MOST_ERROR) for new, old in pairs):
+            raise ValueError("the compiled code gives other numbers than PyTorch")
+    except Exception as error:  # generated code can fail in any way
         torch._foreach_copy_(outputs, recorded)
-        raise RuntimeError("the compiled code gives other numbers than PyTorch")
+        raise RuntimeError(error) from error
     return lambda: compiled(*given)
 
 
@@ -71,7 +72,8 @@ def _as_function(calls: list[Call], outputs: list[Tensor]) -> tuple[list[Tensor]
         memory = dict(zip(blocks, given))
 
         def viewed(x: Tensor) -> Any:
-            return memory[block_of(x)].as_strided(x.shape, x.stride(), x.storage_offset())
+            whole, view = memory[block_of(x)], (x.shape, x.stride(), x.storage_offset())
+            return whole if view == (whole.shape, whole.stride(), whole.storage_offset()) else whole.as_strided(*view)
 
         for call in calls:
             found = call.op(*mapped(viewed, call.arguments), **mapped(viewed, call.keywords))
