@@ -111,10 +111,12 @@ def beside_cleanrl(groups):
 def by_step(groups):
     rows = []
     for env, agent in arms_of(groups):
-        (run,) = groups[env][agent]
-        rows.append([env, agent, *(f"{score:,.0f}" for score in run.evaluations["mean"])])
-    header = ["Task", "Agent", *(f"{step:,.0f}" for step in run.evaluations["steps"])]
-    return [Summary("Greedy scores by step", f"Means of {run.eval_episodes} episodes.", header, rows)]
+        runs = groups[env][agent]
+        scores = np.median([run.evaluations["mean"] for run in runs], 0)
+        rows.append([env, agent, *(f"{score:,.0f}" for score in scores)])
+    header = ["Task", "Agent", *(f"{step:,.0f}" for step in runs[0].evaluations["steps"])]
+    note = f"Each is a mean of {runs[0].eval_episodes} episodes, and the median over seeds."
+    return [Summary("Greedy scores by step", note, header, rows)]
 
 
 def medians(groups):
