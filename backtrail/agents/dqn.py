@@ -82,15 +82,21 @@ LIGHT = {
     "optimization.final_lr_ratio": 0.2,
     "optimization.lr_decay_steps": 200_000,
 }
-GRID = {
-    "explorer": "LinearDecayEpsilonGreedy(1.0, 0.02, 100_000)",
-    "lr": 5e-4,
+GRID: dict[str, Any] = {
+    "explorer": "EpsilonZGreedy(1.0, 0.02, 10_000)",
+    "lr": 1e-3,
     "dueling": True,
-    "n_step": 3,
+    "advantage_learning": 0.9,
+    "n_step": 4,
+    "loss": "squared",
     "minibatch_size": 64,
-    "update_interval": 16,
-    "target_update_interval": 2000,
-    "replay_start_size": 5000,
+    "update_interval": 8,
+    "target_update_interval": 400,
+    "replay_start_size": 1000,
+    "optimization.algorithm": "soap",
+    "optimization.weight_decay": 0.1,
+    "optimization.final_lr_ratio": 0.1,
+    "optimization.lr_decay_steps": None,
 }
 # For vectors and categories. Random actions that are held find rewards, such as Acrobot's, that single ones never do.
 # Without advantage learning, a lander that has touched down cannot tell resting from firing an engine.

@@ -76,7 +76,7 @@ class GraphPlanner(Arbiter):
 
     def _planned(self, situation: Situation) -> np.ndarray | None:
         """In training, new views stand in for the plan while the graph has none."""
-        planned = super()._planned(situation)
+        planned = self.graph_values.values(situation)
         if self.views is None or not situation.training:
             return planned
         self.views.add_rows(self.store.newest_slots, situation.obs)
