@@ -82,6 +82,7 @@ BASELINES = {
     **dict.fromkeys(TASKS, "dqn"),
     **dict.fromkeys(("taxi", "frozenlake", "blackjack"), "dqn-n1"),
     **dict.fromkeys(("mountaincar", "maze", "doorkey"), "dqn-n8"),
+    **dict.fromkeys(("keycorridor", "multiroom"), "dqn-count"),
     "pointmaze": "dqn-holds",
 }
 
@@ -167,7 +168,7 @@ def tables():
 
 def draw():
     found = results()
-    names = [name for name in TASKS if len(found.get((name, "eva"), [[]])[0]) == 5]
+    names = [name for name in TASKS if (name, "eva") in found and (name, BASELINES[name]) in found]
     figure, lines = Sheet("page", len(names)), {}
     styles = figure.styles_of(["EVA", "The best DQN", "EVA's network alone"])
     for axes, name in zip(figure.axes, names):
