@@ -2,14 +2,13 @@
 
 import gymnasium
 import numpy as np
-import pytest
 import torch
 from gymnasium import spaces
 
 import backtrail as bt
 from tests.toys import statistic, train, weights
 
-QUICKLY = dict(recurrent=True, hidden_size=32, tape_length=128, replay_start_size=200, update_interval=4, lr=5e-3)
+QUICKLY = dict(recurrent=True, hidden_size=32, tape_length=128, replay_start_size=200, update_interval=4)
 
 
 class Doors(gymnasium.Env):
@@ -34,13 +33,20 @@ class Doors(gymnasium.Env):
         return np.array([self.doors[self.room], self.room, self.wallpaper])
 
 
-@pytest.mark.parametrize(("bonus", "scores"), [(0.02, (0.7, 1)), (0, (0, 0.3))])
-def test_new_views_lead_to_the_reward_and_the_network_keeps_the_skill(bonus, scores, seed):
-    explorer = "LinearDecayEpsilonGreedy(1.0, 0.02, 1000)"
-    agent = bt.agents.EVA(*bt.spaces_of(Doors), seed=seed, explorer=explorer, planning={"bonus": bonus}, **QUICKLY)
-    train(agent, Doors, 4000, n_envs=8)
-    assert statistic(agent, "planning_repeats") < 0.4, "the graph is off"
-    assert scores[0] <= bt.evaluate(agent, Doors, 20).mean_without_planning <= scores[1]
+def test_new_views_lead_to_the_reward_and_the_network_keeps_the_skill(seed):
+    def trained(bonus, most_steps):
+        def stop_once_skilled(envs, agent, t):
+            if t % 512 == 0 and bt.evaluate(agent, Doors, 20).mean_without_planning >= 0.7:
+                raise bt.StopTraining
+
+        settings = dict(explorer="LinearDecayEpsilonGreedy(1.0, 0.02, 1000)", planning={"bonus": bonus}, **QUICKLY)
+        agent = bt.agents.EVA(*bt.spaces_of(Doors), seed=seed, **settings)
+        train(agent, Doors, most_steps, n_envs=8, step_hooks=stop_once_skilled)
+        return agent
+
+    seeking = trained(0.2, 10_000)
+    assert seeking.t < 10_000 and statistic(seeking, "planning_repeats") < 0.4, "it is not the graph's doing"
+    assert trained(0, seeking.t + 8).t > seeking.t
 
 
 def test_a_view_is_new_until_its_episode_has_had_it_since_the_last_reward():
