@@ -44,8 +44,8 @@ def test_new_views_lead_to_the_reward_and_the_network_keeps_the_skill(seed):
         train(agent, Doors, most_steps, n_envs=8, step_hooks=stop_once_skilled)
         return agent
 
-    seeking = trained(0.2, 10_000)
-    assert seeking.t < 10_000 and statistic(seeking, "planning_repeats") < 0.4, "it is not the graph's doing"
+    seeking = trained(1.0, 8000)
+    assert seeking.t < 8000 and statistic(seeking, "planning_repeats") < 0.4, "it is not the graph's doing"
     assert trained(0, seeking.t + 8).t > seeking.t
 
 
