@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import os
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -108,7 +109,7 @@ class Sheet(Figure):
         """`x` and `y` are words, or the names of logged columns. In print, only the outer panels get them."""
         index = self.axes.index(axes)
         text: dict[str, Any] = dict(fontsize=self.points + 1, parse_math=False)
-        axes.set_title(textwrap.fill(title, self.letters() // self.columns - 6), **text)
+        axes.set_title(_Titles(self.letters() // self.columns - 6).fill(title), **text)
         if not self.is_printed or index + self.columns >= len(self.axes):
             axes.set_xlabel(in_words(x), **text)
         if not self.is_printed or index % self.columns == 0:
@@ -170,6 +171,12 @@ class Sheet(Figure):
             lines = textwrap.wrap(text, self.letters() + 10)
             self.supxlabel("\n".join(lines), fontsize=8, color="0.3", parse_math=False)
             self.set_figheight(self.get_figheight() + 0.14 * len(lines))
+
+
+class _Titles(textwrap.TextWrapper):
+    """It also breaks between the words of an environment's id, such as NoisyPositionOnlyCartPole."""
+
+    wordsep_re = re.compile(r"(\s+)|(?<=\w-)(?=[^\W\d])|(?<=[a-z])(?=[A-Z])")
 
 
 def _limit(name: str, wanted: Limits, drawn: tuple[float, float], set_limits: Callable[..., object]) -> None:

@@ -8,6 +8,7 @@ from matplotlib.text import Text
 
 import backtrail as bt
 from backtrail.cli import main
+from backtrail.report.style import Sheet
 from tests.report.runs import write_run
 
 NASTY = "=<script>$x_$|_"
@@ -210,3 +211,9 @@ def test_an_interval_over_very_few_episodes_does_not_flatten_the_curve(episodes,
     (tmp_path / "run/scores.txt").write_text("steps\tepisodes\telapsed\tmean\tstdev\tmax\n40\t4\t6\t2\t2\t30\n")
     (axes,) = bt.plot(tmp_path / "run", window=1).axes
     assert axes.dataLim.y1 == pytest.approx(top, abs=0.01)
+
+
+def test_a_long_title_is_broken_between_the_words_of_an_id():
+    figure = Sheet("page", 12)
+    figure.finish(figure.axes[0], "popgym-NoisyPositionOnlyCartPoleEasy-v0", "steps", "return")
+    assert figure.axes[0].get_title() == "popgym-NoisyPosition\nOnlyCartPoleEasy-v0"
