@@ -1,6 +1,7 @@
 """The CPU time that SAC needs to reach one score on HalfCheetah, with its defaults, beside SBX's with its own.
 
 Each plays 5 greedy episodes every 10,000 steps, which are not timed. The process is held to one core.
+A run that has not reached the score ends at `MOST_STEPS`, so its time is a lower bound.
 """
 
 import os
@@ -13,7 +14,7 @@ from common import verdict
 import backtrail as bt
 from backtrail.base.errors import import_extra
 
-ENV, INTERVAL, MOST_STEPS, EPISODES, TARGET = "HalfCheetah-v5", 10_000, 300_000, 5, 3
+ENV, INTERVAL, MOST_STEPS, EPISODES, TARGET = "HalfCheetah-v5", 10_000, 130_000, 5, 3
 
 
 def backtrail(seed, score):
@@ -48,7 +49,7 @@ def sbx(seed, score):
 def main(short):
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     score, ratios = 3000 if short else 6000, []
-    for seed in range(1 if short else 2):
+    for seed in range(2):
         (steps, seconds), (their_steps, their_seconds) = backtrail(seed, score), sbx(seed, score)
         ratios.append(their_seconds / seconds)
         ours, theirs = f"{steps:,} steps in {seconds:.0f} s", f"{their_steps:,} in {their_seconds:.0f} s"
