@@ -58,7 +58,7 @@ def fill_by_repeating(agent):
     store = agent.replay.store
     played, (frames,) = store.extent, store.obs
     assert not store.wrapped and (store.newest // store.lanes == played // store.lanes - 1).all()
-    agent.loop.note_open_rows()
+    agent.loop._value_open_rows()
     shift = (store.size // played + 1) * played
     store.newest += shift
     source = store.ids_of(np.arange(store.size)) % played  # each slot's row, had play gone on repeating itself

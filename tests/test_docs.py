@@ -181,5 +181,14 @@ def test_runs_survive_being_killed():
     assert python("benchmarks/kills.py", "--kills=8", "--length=0.4").count("2 kills") == 4
 
 
+def test_the_benchmarks_can_fill_replay(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    common = runpy.run_path(ROOT / "benchmarks/common.py")
+    agent = common["atari_agent"](bt.agents.EVA, 6000, **common["TRAJECTORIES"])
+    bt.train(agent, common["GAME"], 40, n_envs=2, eval_interval=None, progress=False)
+    common["fill_by_repeating"](agent)
+    assert len(agent.replay) > 5000
+
+
 def test_the_api_page_describes_every_argument():
     assert runpy.run_path(ROOT / "docs/make_reference.py")["undescribed"]() == {}
