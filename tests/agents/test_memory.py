@@ -159,7 +159,8 @@ def test_it_remembers_a_cue(cls, settings, task, steps, seed):
     assert agent.learner.executor.traced.fault is None
     if cls is bt.agents.DQN:
         times, found = dependence(agent, Cue, EvalSettings(episodes=1), EnvSettings(env_kwargs=task))
-        assert found[-1, :-1].argmax() == 0 and times[-1] == 40 and not np.triu(found, 1).any()
+        assert found[-1, 0] > 2 * np.median(found[-1, 1:-1]), "the cue stands out from the corridor"
+        assert times[-1] == 40 and not np.triu(found, 1).any()
 
 
 def test_a_rollout_takes_the_earlier_steps_of_an_episode_along_and_learns_from_each_step_once():

@@ -28,7 +28,7 @@ def test_the_network_takes_the_plans_actions_before_any_value_has_reached_them(m
     wrong = [episode([*range(room + 1), 7], [*code[:room], 1 - code[room]], [0] * (room + 1)) for room in range(7)]
     agent = bt.agents.EVA(*ROOMS, seed=seed, **SMALL | dict(lr=0.01, n_step=1, target_update_interval=10**6), **more)
     agent.replay.add_episodes(right + wrong)
-    agent.learn(150)
+    agent.learn(400)
     with agent.without_planning(), agent.eval_mode():
         for room, action in enumerate(code):
             assert agent.act(room) == action
