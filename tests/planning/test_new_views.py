@@ -46,7 +46,7 @@ def test_new_views_lead_to_the_reward_and_the_network_keeps_the_skill(seed):
 
     seeking = trained(1.0, 8000)
     assert seeking.t < 8000 and statistic(seeking, "planning_repeats") < 0.4, "it is not the graph's doing"
-    assert trained(0, seeking.t + 8).t > seeking.t
+    assert bt.evaluate(trained(0, seeking.t), Doors, 20).mean_without_planning <= 0.3
 
 
 def test_a_view_is_new_until_its_episode_has_had_it_since_the_last_reward():

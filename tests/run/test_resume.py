@@ -206,12 +206,11 @@ def test_when_all_checkpoints_are_damaged_or_too_new_nothing_is_touched(tmp_path
             attempt()
 
 
-@pytest.mark.parametrize("stride", [3, thorough(1)])
-def test_a_full_disk_at_any_write_is_named_and_loses_nothing(stride, tmp_path, monkeypatch):
+def test_a_full_disk_at_any_write_is_named_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 8192)
     alone, fsync = run(tmp_path / "alone", 120, eval_interval=60, eval_episodes=1), os.fsync
     run(tmp_path / "start", 60, eval_interval=60, eval_episodes=1)
-    for allowed in range(0, 100, stride):
+    for allowed in range(100):
         left = iter(range(allowed))
 
         def fails_in_time(descriptor, left=left):
