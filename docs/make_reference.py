@@ -54,7 +54,7 @@ hold, and semicolons separate cases. So "paper, screens; light: 0.1" is for `pre
 | `recurrent` | feed-forward, recurrent |
 
 A few defaults also follow another argument that you give, such as your own network. A run names those when it starts.
-On Atari, `colour` is on for the `pooled84` network.
+On Atari, `colour` is on for the `places` and `pooled84` networks.
 To see every value for one command, add `--dry-run` to it.
 
 <!-- docs/make_reference.py writes this page. -->

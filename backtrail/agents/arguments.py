@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from torch import nn
 
 from backtrail import explorers
@@ -36,6 +37,7 @@ def task_of(observation_space: Any, action_space: Any, arguments: Mapping[str, A
     actions, is_atari = ActionLayout(action_space), family == "screen" and is_atari_screen(observation_space)
     combinations = actions.combinations if len(actions.sizes) > 1 else 0
     task = Task(family, is_atari, not actions.choices, combinations, len(actions.numbers))
+    task = task._replace(is_one_choice=isinstance(action_space, Discrete))
     if not isinstance(model, nn.Module):
         return task._replace(own_model="torso") if isinstance(model, Torso) else task
     return task._replace(

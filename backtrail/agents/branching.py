@@ -38,6 +38,7 @@ class BranchingLearner(QLearner):
                 returns = checked_backup(self.target(batch, values), batch)
                 target = valuation.in_learned_units(returns)
             losses, priority = self._branch_losses(output, taken, target)
+            values.td_loss = batch.mean(losses.detach())
             auxiliary = self.auxiliary_losses(batch, values)
         total = sum(auxiliary.values(), batch.mean(losses))
         q = _averaged(ActionValues(valuation, output.detach()).distribution, taken).mean()

@@ -45,24 +45,24 @@ STOCHASTIC_EPSILON = 0.01
 # An Atari action is worth little more than the next best, so advantage learning widens that gap until it stands out
 # from the network's error. Long returns over a short horizon are learned first, as in BBF (Schwarzer et al. 2023).
 SCREEN: dict[str, Any] = {
-    "model": "pooled84",
+    "model": "places",
     "explorer": "EpsilonZGreedy(1.0, 0.01, 10_000)",
     "augment": ["SharedShift(2)"],
+    "auxiliary": ["SelfPrediction(1.0)", "RewardPrediction(4.0)"],
     "gamma": Linear(0.96, 0.99, steps=50_000),
     "n_step": Exponential(10, 4, steps=50_000),
-    "lr": 2e-3,
+    "lr": 1e-3,
     "dueling": True,
     "prioritized": True,
     "advantage_learning": 0.9,
     "loss": "squared",
-    "minibatch_size": 128,
-    "update_interval": 16,
+    "minibatch_size": 64,
+    "update_interval": 8,
     "target_update_interval": 192,
     "replay_start_size": 2000,
     "priorities.normalize": "mean",
-    "optimization.algorithm": "soap",
     "optimization.weight_decay": 0.1,
-    "optimization.final_lr_ratio": 0.2,
+    "optimization.final_lr_ratio": 0.1,
     "optimization.lr_decay_steps": None,
 }
 _ATARI_REPLAY = {"replay_capacity": 500_000}
@@ -122,13 +122,14 @@ _WINDOWS = _R2D2 | {
     "recurrence.hidden_layer": True,
     "update_interval": 32,
     "target_update_interval": 384,
+    "optimization.algorithm": "soap",
+    "optimization.weight_decay": 0.1,
     "optimization.final_lr_ratio": 0.1,
 }
+_QUICK_WINDOWS = _WINDOWS | {"lr": 2e-3, "auxiliary": []}
 RECURRENT_LIGHT = LIGHT | _WINDOWS | {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 10_000)",
     "target_update_interval": 768,
-    "optimization.algorithm": "soap",
-    "optimization.weight_decay": 0.1,
     "optimization.lr_decay_steps": None,
 }  # fmt: skip
 EPISODES: dict[str, Any] = ON_A_TAPE | {
@@ -154,15 +155,15 @@ _LONG = {"replay_capacity": 1_000_000, "optimization.lr_decay_steps": None}
 
 # By preset and kind of observation: the feed-forward agents' table, and the recurrent ones'.
 TABLES: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
-    ("quick", "atari"): (ATARI, ATARI | _WINDOWS),
-    ("quick", "screen"): (SCREEN, SCREEN | _WINDOWS),
+    ("quick", "atari"): (ATARI, ATARI | _QUICK_WINDOWS),
+    ("quick", "screen"): (SCREEN, SCREEN | _QUICK_WINDOWS),
     ("quick", "grid"): (GRID, EPISODES),
     ("quick", "vector"): (VECTOR, EPISODES),
     ("quick", "table"): (VECTOR, EPISODES),
     ("light", "atari"): (LIGHT, RECURRENT_LIGHT | _ATARI_REPLAY),
     ("light", "screen"): (LIGHT, RECURRENT_LIGHT),
-    ("long", "atari"): (ATARI | _LONG, ATARI | _WINDOWS | _LONG),
-    ("long", "screen"): (SCREEN | _LONG, SCREEN | _WINDOWS | _LONG),
+    ("long", "atari"): (ATARI | _LONG, ATARI | _QUICK_WINDOWS | _LONG),
+    ("long", "screen"): (SCREEN | _LONG, SCREEN | _QUICK_WINDOWS | _LONG),
 }
 
 
@@ -192,6 +193,7 @@ class DqnLearner(QLearner):
                     )
                 target = valuation.in_learned_units(returns)
             losses, priority = checked_losses(self.head.batch_loss(batch, values, target), self.head, action)
+            values.td_loss = batch.mean(losses.detach())
             auxiliary = self.auxiliary_losses(batch, values)
         if valuation.lowers_illegal and values.online.legal is not None:
             standard = values.online.q / valuation.units.scale_for(output)
@@ -266,10 +268,10 @@ def _read(head: Head, n_actions: int, returned: object, noise: Noise) -> torch.T
 class DQN(QAgent):
     """Deep Q-learning for an `observation_space` and a discrete `action_space`. It takes every one of the `settings`.
 
-    What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "pooled84", "nature",
-    "impala", your own `torch.nn.Module`, or `bt.nn.Torso(module)`. `explorer`, `optimizer` and `lr_scheduler` replace
-    the built-in ones. `head`, `target`, `sampler`, `reward` and `planner` each take a part, and `augment`, `auxiliary`,
-    `periodic`, `columns` and `relabel` a list of them: instances, or text such as "Quantile(32)".
+    What is not given follows from `preset` and the spaces. `model` is "small", "pooled", "pooled84", "places",
+    "nature", "impala", your own `torch.nn.Module`, or `bt.nn.Torso(module)`. `explorer`, `optimizer` and `lr_scheduler`
+    replace the built-in ones. `head`, `target`, `sampler`, `reward` and `planner` each take a part, and `augment`,
+    `auxiliary`, `periodic`, `columns` and `relabel` a list of them: instances, or text such as "Quantile(32)".
     """
 
     name, presets, settings_type = "dqn", (*PRESETS, *SCREEN_PRESETS), QSettings

@@ -49,6 +49,7 @@ def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Ma
         with_planner_named(agent.values, given, preset),
         lambda found: _with_model(found, task),
         _with_parts,
+        lambda found: _without_predictions(found, task),
         lambda found: _with_short_returns(found, task),
         lambda found: planner_defaults(found, preset),
         lambda found: _with_branches(found, task),
@@ -92,6 +93,18 @@ def _with_parts(found: Resolved) -> Iterator[Table]:
         yield Table("with QLambda", {"n_step": round(n_step.end)})  # each of its steps takes a pass of the network
     if name_of(sampler) not in ("none", "MissingPart"):
         yield Table("with this sampler", {"prioritized": is_prioritized(sampler)})
+
+
+def _without_predictions(found: Resolved, task: Task) -> Iterator[Table]:
+    """They are weighed against a squared TD error, and share the n-step target's pass."""
+    reasons = {
+        "with your own model": task.own_model,
+        "with a distributional head": not _is_scalar(found.choices.get("head")),
+        "with another target": name_of(found.choices.get("target")) not in ("none", "NStep"),
+        "with these actions": not task.is_one_choice,
+    }
+    if found.choices.get("auxiliary"):
+        yield from (Table(reason, {"auxiliary": []}) for reason, holds in reasons.items() if holds)
 
 
 def _with_short_returns(found: Resolved, task: Task) -> Iterator[Table]:

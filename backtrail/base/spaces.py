@@ -93,8 +93,8 @@ def offering_colour(grey: spaces.Box) -> spaces.Box:
 
 
 def for_model(space: Any, model: object) -> Any:
-    """The network that was tuned in colour gets colour where it is on offer."""
-    return getattr(space, "in_colour", space) if model == "pooled84" else space
+    """The networks that were tuned in colour get colour where it is on offer."""
+    return getattr(space, "in_colour", space) if model in ("places", "pooled84") else space
 
 
 def is_atari_screen(space: spaces.Space) -> bool:

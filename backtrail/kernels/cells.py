@@ -1,7 +1,8 @@
 """The loops of `sparse_convolution` that find, link and activate the cells which differ from the background.
 
-A table's first rows hold the background's cells, in order of position. Each further row holds how one cell of one
-image differs from it. `images` and `positions` say whose each row is, and the background counts as image 0.
+A table's first rows hold the cells of the K backgrounds, in order of position. Each further row holds how one cell of
+one image differs from its background's. `images` says whose each row is, and `positions` which row it differs from.
+The backgrounds count as the first K images, and `scenery` says which of them each image has.
 """
 
 import numpy as np
@@ -15,24 +16,10 @@ ONE = (0,)  # the span of a vector of WIDTH floats
 
 
 @jit
-def vote(frames: np.ndarray, ballots: np.ndarray) -> None:
-    """Fill `ballots[3]` with a background: each value by two rounds of votes among three. A poor one costs time."""
-    for turn in range(4):
-        if turn < 3:
-            last = len(frames) - 1
-            a, b, c = frames[turn * last // 8], frames[(turn + 3) * last // 8], frames[(turn + 6) * last // 8]
-        else:
-            a, b, c = ballots[0], ballots[1], ballots[2]
-        winners = ballots[turn]
-        for i in range(len(winners)):
-            first, second, third = a[i], b[i], c[i]
-            winners[i] = first if first == second else third
-
-
-@jit
 def find_changes(
     frames: np.ndarray,
-    background: np.ndarray,
+    backgrounds: np.ndarray,
+    scenery: np.ndarray,
     corners: np.ndarray,
     line: int,
     depth: int,
@@ -48,14 +35,15 @@ def find_changes(
     """
     pixels, lines, squares = marks[0], marks[1], marks[2]
     area = len(pixels) - block * line
-    for position in range(len(corners)):
-        images[position], positions[position] = 0, position
-    count = np.uint64(len(corners))
-    for image in range(len(frames)):
+    count = np.uint64(len(backgrounds) * len(corners))
+    for row in range(count):
+        images[row], positions[row] = row // len(corners), row
+    for image in range(len(backgrounds), len(scenery)):
+        frame, background = frames[image - len(backgrounds)], backgrounds[scenery[image]]
         for i in range(area):
             pixels[i] = 0
         for first in range(0, len(background), area):
-            plane, usual = frames[image, first:], background[first:]
+            plane, usual = frame[first:], background[first:]
             for i in range(area):
                 pixels[i] |= plane[i] != usual[i]
         _any_of(pixels, block, line, lines, area)
@@ -63,8 +51,8 @@ def find_changes(
         if depth > 1:
             _any_of(squares, depth, np.int64(1), lines, area)  # type: ignore[arg-type]  # a literal would compile anew
         found = lines if depth > 1 else squares
-        for position in range(len(corners)):
-            images[count], positions[count] = image + 1, position  # the next one overwrites it, unless it counts
+        for position in range(len(corners)):  # each overwrites the last, unless that counted
+            images[count], positions[count] = image, scenery[image] * len(corners) + position
             count += found[corners[position]]
     return int(count)
 
@@ -83,8 +71,9 @@ def _any_of(marks: np.ndarray, count: int, step: int, out: np.ndarray, length: i
 @jit
 def read_changes(
     frames: np.ndarray,
-    background: np.ndarray,
-    centre: np.ndarray,
+    backgrounds: np.ndarray,
+    scenery: np.ndarray,
+    centres: np.ndarray,
     gain: np.float32,
     corners: np.ndarray,
     offsets: np.ndarray,
@@ -92,18 +81,23 @@ def read_changes(
     positions: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    """The table of `(frames - centre) * gain`. Where a cell overhangs the frame it gets values that no tap reads."""
-    last = np.uint64(len(background) - 1)
-    usual = np.empty((len(corners), len(offsets)), np.float32)
-    for position in range(len(corners)):
+    """The table of `(frames - centre) * gain`, with a centre for each background.
+
+    Where a cell overhangs the frame it gets values that no tap reads.
+    """
+    last = np.uint64(frames.shape[1] - 1)
+    usual = np.empty((len(backgrounds) * len(corners), len(offsets)), np.float32)
+    for row in range(len(usual)):
+        background, corner = backgrounds[images[row]], corners[row % len(corners)]
         for j in range(len(offsets)):
-            at = min(corners[position] + offsets[j], last)
-            usual[position, j] = background[at]
-            table[position, j] = (usual[position, j] - centre[at]) * gain
-    for row in range(len(corners), len(table)):
-        n, image, position = np.uint64(row), np.uint64(images[row] - 1), positions[row]
+            at = min(corner + offsets[j], last)
+            usual[row, j] = background[at]
+            table[row, j] = (usual[row, j] - centres[images[row], at]) * gain
+    for row in range(len(usual), len(table)):
+        n, image, position = np.uint64(row), np.uint64(images[row] - len(backgrounds)), positions[row]
+        corner = corners[position - scenery[images[row]] * len(corners)]
         for j in range(len(offsets)):
-            table[n, j] = frames[image, min(corners[position] + offsets[j], last)]
+            table[n, j] = frames[image, min(corner + offsets[j], last)]
         for j in range(len(offsets)):
             table[n, j] = (table[n, j] - usual[position, j]) * gain
 
@@ -112,6 +106,7 @@ def read_changes(
 def link(
     images: np.ndarray,
     positions: np.ndarray,
+    scenery: np.ndarray,
     links: np.ndarray,
     rows: np.ndarray,
     owners: np.ndarray,
@@ -124,17 +119,18 @@ def link(
     position. `linked` gets the input row and the output row of each pair that a tap links. The pairs
     of a group of images and a tap lie from `bounds[group, tap]` to `bounds[group + 1, tap]`.
     """
-    for position in range(rows.shape[1]):
-        rows[0, position], owners[0, position], owners[1, position] = position, 0, position
+    row, count = np.uint64(0), np.uint64((scenery.max() + 1) * rows.shape[1])
+    for own in range(count):
+        rows.reshape(-1)[own], owners[0, own], owners[1, own] = own, own // rows.shape[1], own
     for tap in range(bounds.shape[1]):
         bounds[0, tap] = tap * (linked.shape[1] // bounds.shape[1])
-    row, count = np.uint64(0), np.uint64(rows.shape[1])
     for group in range(1, len(bounds)):
         ends = bounds[group]
         for tap in range(len(ends)):
             ends[tap] = bounds[group - 1, tap]
-        while row < len(images) and images[row] <= (group - 1) * GROUP:
-            image, source = images[row], positions[row]
+        while row < len(images) and images[row] < group * GROUP:
+            image = images[row]
+            source, first = positions[row] - scenery[image] * len(links), np.uint64(scenery[image] * rows.shape[1])
             for j in range(links.shape[1]):
                 if links[source, j, 0] < 0:
                     break
@@ -142,7 +138,7 @@ def link(
                 known = np.uint64(rows[image, reached])
                 new = np.uint64((known == 0) & (image > 0))  # as a number, since a branch on it would be mispredicted
                 rows[image, reached] = target = known + new * count
-                owners[0, count], owners[1, count] = image, reached
+                owners[0, count], owners[1, count] = image, first + reached
                 count += new
                 end = ends[along]
                 linked[0, end], linked[1, end] = row, target
@@ -183,26 +179,26 @@ def rectify_backward(sums: np.ndarray, positions: np.ndarray, shared: int, grad:
 
 
 @jit
-def spread(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out` [B, positions, C] with every cell's whole value."""
-    images, shared, width = out.shape
-    for cell in range(images * shared):
-        position = cell % shared
-        row = rows[cell // shared + 1, position]
-        for j in range(0, width, WIDTH):
-            usual, own = load(table, position * width + j, ONE), load(table, row * width + j, ONE)
-            store(out, cell * width + j, add_multiple(usual, row > 0, own))
+def spread(table: np.ndarray, rows: np.ndarray, scenery: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` [B, positions, C] with every cell's whole value. `rows` and `scenery` are those of the B frames."""
+    images, area, width = out.shape
+    for image in range(images):
+        for position in range(area):
+            row, cell, first = rows[image, position], image * area + position, scenery[image] * area + position
+            for j in range(0, width, WIDTH):
+                usual, own = load(table, first * width + j, ONE), load(table, row * width + j, ONE)
+                store(out, cell * width + j, add_multiple(usual, row > 0, own))
 
 
 @jit
-def spread_backward(grad: np.ndarray, rows: np.ndarray, table: np.ndarray) -> None:
-    """Add the gradient of `spread`'s result to the background's rows of `table`, and set the other rows to it."""
-    images, shared, width = grad.shape
-    for cell in range(images * shared):
-        position = cell % shared
-        row = rows[cell // shared + 1, position]
-        for j in range(0, width, WIDTH):
-            given, usual = load(grad, cell * width + j, ONE), position * width + j
-            store(table, usual, add_multiple(load(table, usual, ONE), 1, given))
-            if row:
-                store(table, row * width + j, given)
+def spread_backward(grad: np.ndarray, rows: np.ndarray, scenery: np.ndarray, table: np.ndarray) -> None:
+    """Add the gradient of `spread`'s result to the backgrounds' rows of `table`, and set the other rows to it."""
+    images, area, width = grad.shape
+    for image in range(images):
+        for position in range(area):
+            row, cell, first = rows[image, position], image * area + position, scenery[image] * area + position
+            for j in range(0, width, WIDTH):
+                given, usual = load(grad, cell * width + j, ONE), first * width + j
+                store(table, usual, add_multiple(load(table, usual, ONE), 1, given))
+                if row:
+                    store(table, row * width + j, given)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as shared
@@ -64,3 +65,8 @@ def is_plain_data(x: Tensor) -> bool:
     if type(x) is not Tensor or not x.is_cpu or x.requires_grad or torch.func.debug_unwrap(x) is not x:
         return False
     return torch.autograd.forward_ad.unpack_dual(x).tangent is None
+
+
+def as_indices(scenery: Tensor | None, count: int) -> np.ndarray:
+    """Which background each of `count` frames has, for a loop. None means the first."""
+    return np.zeros(count, np.int64) if scenery is None else scenery.contiguous().numpy()

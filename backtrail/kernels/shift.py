@@ -6,14 +6,17 @@ from backtrail.kernels.jit import jit
 
 
 @jit
-def shift_foreground(frames: np.ndarray, background: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+def shift_foreground(
+    scenery: np.ndarray, frames: np.ndarray, backgrounds: np.ndarray, offsets: np.ndarray, out: np.ndarray
+) -> None:
     """out[n, c, y, x] = background[c, y, x] + (frames - background)[n, c, y + down, x + right], repeating the edge.
 
-    `offsets` [N, 2] are each frame's down and right. All arrays are contiguous.
+    `scenery` says which background each frame has, and `offsets` [N, 2] are its down and right.
+    All arrays are contiguous.
     """
     count, channels, height, width = frames.shape
     area = height * width
-    planes, usual, moved = frames.reshape(-1, area), background.reshape(-1, area), out.reshape(-1, area)
+    planes, usual, moved = frames.reshape(-1, area), backgrounds.reshape(-1, area), out.reshape(-1, area)
     edges = np.empty((2, area), np.uint32)  # the pixels whose source is beyond the edge, and what stands in for it
     found = 0
     for n in range(count):
@@ -23,7 +26,7 @@ def shift_foreground(frames: np.ndarray, background: np.ndarray, offsets: np.nda
         step = down * width + right
         start, source, length = np.uint64(max(-step, 0)), np.uint64(max(step, 0)), max(area - abs(step), 0)
         for c in range(channels):
-            plane, still, target = planes[n * channels + c], usual[c], moved[n * channels + c]
+            plane, still, target = planes[n * channels + c], usual[scenery[n] * channels + c], moved[n * channels + c]
             for i in range(np.uint64(length)):  # one long run, which is right but for the edges
                 target[start + i] = still[start + i] + plane[source + i] - still[source + i]
             for i in range(found):

@@ -2,8 +2,8 @@
 
 A convolution is linear, so `conv(x) = conv(background) + conv(x - background)`. The first term is one image for the
 whole batch, and the second is zero but for the few cells near something that moves. After a ReLU the output is again
-a background and a few cells that differ from it, so the same holds for every layer of a stack. The background is
-taken from the batch itself, and nothing is kept from one call to the next.
+a background and a few cells that differ from it, so the same holds for every layer of a stack. Backgrounds are
+taken from the batch itself, one for each scenery in it, and nothing is kept from one call to the next.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backtrail.kernels.hooks import is_plain_data, is_watched
+from backtrail.kernels.hooks import as_indices, is_plain_data, is_watched
 from backtrail.kernels.taps import WIDTH, Layer
 from backtrail.kernels.threads import map_in_threads, thread_count
 
@@ -39,11 +39,16 @@ class Leading(NamedTuple):
 
 
 def convolve(
-    modules: Sequence[nn.Module], frames: Tensor, centre: Tensor | None = None, gain: float = 1.0
+    modules: Sequence[nn.Module],
+    frames: Tensor,
+    centre: Tensor | None = None,
+    gain: float = 1.0,
+    which: Tensor | None = None,
 ) -> tuple[Tensor, int] | None:
-    """What the first few `modules` make of `(frames - centre) * gain`, channels-last, and how many they are.
+    """What the first few `modules` make of `(frames - centre[which]) * gain`, channels-last, and how many they are.
 
-    `frames` [B, C, H, W] are bytes, int16 or floats. Returns None where PyTorch must run the modules, or is as fast.
+    `frames` [B, C, H, W] are bytes, int16 or floats. Without `which`, all have the first centre.
+    Returns None where PyTorch must run the modules, or is as fast.
     """
     if not _is_readable(frames, centre):
         return None
@@ -57,8 +62,9 @@ def convolve(
     threads = max(min(thread_count(), pixels[:, 0].size // SMALLEST_PART), 1)
     most = MOST_WORK * (threads / torch.get_num_threads()) ** THREAD_SCALING
     most /= BF16_SPEEDUP if torch.is_autocast_enabled("cpu") else 1
-    parts = [pixels[len(pixels) * part // threads : len(pixels) * (part + 1) // threads] for part in range(threads)]
-    passes = map_in_threads(lambda part: Pass(part, layers, most), parts)
+    parts = [slice(len(pixels) * part // threads, len(pixels) * (part + 1) // threads) for part in range(threads)]
+    centres = as_indices(which, len(pixels))
+    passes = map_in_threads(lambda part: Pass(pixels[part], centres[part], layers, most), parts)
     if not all([one.pays for one in passes]):
         return None
     if not torch.is_grad_enabled():
@@ -73,7 +79,7 @@ def _is_readable(frames: Tensor, centre: Tensor | None) -> bool:
     batch, *shape = frames.shape
     if batch < 2 or min(shape[1:]) < SMALLEST_SIDE:
         return False
-    return centre is None or (is_plain_data(centre) and centre.dtype == torch.float32 and centre.shape == (1, *shape))
+    return centre is None or (is_plain_data(centre) and centre.dtype == torch.float32 and [*centre.shape[1:]] == shape)
 
 
 def _leading(modules: Sequence[nn.Module], channels: int, height: int, width: int) -> Leading:
@@ -108,9 +114,9 @@ def _filters(parameters: Sequence[Tensor]) -> list[np.ndarray]:
 
 
 def _forward(passes: list["Pass"], centre: Tensor | None, gain: float, parameters: Sequence[Tensor]) -> Tensor:
-    flat_centre = np.zeros(len(passes[0].background), np.float32) if centre is None else centre.numpy().ravel()
+    flat = np.zeros_like(passes[0].frames[:1], np.float32) if centre is None else centre.flatten(1).contiguous().numpy()
     filters, biases = _filters(parameters), [bias.numpy(force=True) for bias in parameters[1::2]]
-    parts = map_in_threads(lambda one: one.forward(filters, biases, flat_centre, gain), passes)
+    parts = map_in_threads(lambda one: one.forward(filters, biases, flat, gain), passes)
     return torch.from_numpy((parts[0] if len(parts) == 1 else np.concatenate(parts)).transpose(0, 3, 1, 2))
 
 
@@ -149,8 +155,11 @@ class _Convolutions(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         frames, centre, *parameters = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain_data(grad):  # a derivative of this gradient may be wanted
+            which = np.concatenate([one.which for one in ctx.passes])
             with torch.enable_grad():
-                out = _plain(ctx.layers, (frames.float() if centre is None else frames - centre) * ctx.gain, parameters)
+                out = _plain(
+                    ctx.layers, (frames.float() if centre is None else frames - centre[which]) * ctx.gain, parameters
+                )
             return (None,) * 5 + torch.autograd.grad(out, parameters, grad, create_graph=torch.is_grad_enabled())
         return (None,) * 5 + tuple(_backward(ctx.passes, grad, parameters))
 

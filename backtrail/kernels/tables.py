@@ -9,6 +9,7 @@ import numpy as np
 from backtrail.kernels import cells
 from backtrail.kernels.jit import jit
 from backtrail.kernels.products import Sparse, as_sparse, through_taps
+from backtrail.kernels.sceneries import sceneries_of
 from backtrail.kernels.taps import WORD, Layer, Taps, stack_of
 
 
@@ -24,23 +25,26 @@ class Pairs(NamedTuple):
 
 
 class Pass:
-    """One thread's part of a batch, on its way through the layers. Making it finds what differs from the background.
+    """One thread's part of a batch, on its way through the layers. Making it finds what differs from the backgrounds.
 
-    Frames [B, C, H, W] are contiguous or channels-last. Filters are contiguous [out channels, k × k × C].
+    Frames [B, C, H, W] are contiguous or channels-last, and `which` says which centre each has.
+    Filters are contiguous [out channels, k × k × C].
     """
 
-    def __init__(self, frames: np.ndarray, layers: tuple[Layer, ...], most_work: float) -> None:
+    def __init__(self, frames: np.ndarray, which: np.ndarray, layers: tuple[Layer, ...], most_work: float) -> None:
         """It `pays` if it needs no more than `most_work` times the multiplications of plain convolutions."""
         count, channels, height, width = frames.shape
         channels_last = not frames.flags.c_contiguous
         self.frames = (frames.transpose(0, 2, 3, 1) if channels_last else frames).reshape(count, -1)
         self.stack, depth = stack_of(channels, height, width, layers, channels_last), channels if channels_last else 1
-        ballots = np.empty((4, self.frames.shape[1]), frames.dtype)
-        cells.vote(self.frames, ballots)
-        self.background, corners, block = ballots[3], self.stack.corners, layers[0].stride
-        owners = np.empty((2, (count + 1) * len(corners)), np.uint32)
+        self.which, (self.backgrounds, self.centres, scenery) = which, sceneries_of(self.frames, which)
+        self.scenery = np.concatenate([np.arange(len(self.backgrounds)), scenery])
+        corners, block = self.stack.corners, layers[0].stride
+        owners = np.empty((2, len(self.scenery) * len(corners)), np.uint32)
         marks = np.zeros((3, (height + block) * width * depth), np.uint8)
-        found = cells.find_changes(self.frames, self.background, corners, width * depth, depth, block, marks, *owners)
+        found = cells.find_changes(
+            self.frames, self.backgrounds, self.scenery, corners, width * depth, depth, block, marks, *owners
+        )
         self.images, self.positions = owners[0, :found], owners[1, :found]
         self.pairs: list[Pairs] = []
         self.tape: list[tuple[Sparse, np.ndarray]] = []  # each layer's input, and its output before the ReLU
@@ -52,7 +56,7 @@ class Pass:
             return False
         work = 0
         for taps in self.stack.convolutions:
-            self.pairs.append(pairs := _link(images, positions, count, taps))
+            self.pairs.append(pairs := _link(images, positions, self.scenery, taps))
             images, positions = pairs.images, pairs.positions
             work += int((pairs.bounds[-1] - pairs.bounds[0]).dot(taps.work))
         return work <= most * count * self.stack.plain_work
@@ -60,13 +64,14 @@ class Pass:
     def forward(
         self, filters: Sequence[np.ndarray], biases: Sequence[np.ndarray], centre: np.ndarray, gain: float
     ) -> np.ndarray:
-        """[B, H, W, C], from `(frames - centre) * gain`. `centre` is flat."""
-        stack, scale = self.stack, np.float32(gain)
+        """[B, H, W, C], from `(frames - centre[which]) * gain`. Each centre is flat."""
+        stack, scale, count = self.stack, np.float32(gain), len(self.backgrounds)
         table = _table(len(self.images), len(stack.offsets))
         cells.read_changes(
             self.frames,
-            self.background,
-            centre,
+            self.backgrounds,
+            self.scenery,
+            centre[self.centres],
             scale,
             stack.corners,
             stack.offsets,
@@ -75,7 +80,7 @@ class Pass:
             table,
         )
         for taps, pairs, weights, bias in zip(stack.convolutions, self.pairs, filters, biases):
-            shared, channels = pairs.rows.shape[1], len(bias)
+            shared, channels = count * pairs.rows.shape[1], len(bias)
             sums, matrix = _zeros(len(pairs.images), channels), _table(len(taps.work), taps.cell_size, channels)
             sums[:shared] = bias
             matrix.reshape(-1, channels)[taps.places] = weights.T
@@ -86,18 +91,19 @@ class Pass:
             if taps.layer.rectified:
                 table = _table(len(sums), channels)
                 cells.rectify(sums, pairs.positions, shared, table)
-        out = np.empty((len(self.frames), shared, channels), np.float32)
-        cells.spread(table, pairs.rows, out)
+        out = np.empty((len(self.frames), shared // count, channels), np.float32)
+        cells.spread(table, pairs.rows[count:], self.scenery[count:], out)
         return out.reshape(-1, taps.out_height, taps.out_width, channels)
 
     def backward(self, filters: Sequence[np.ndarray], out_grad: np.ndarray) -> list[np.ndarray]:
         """The gradient of each layer's filters and bias in turn, given that of the output [B, H, W, C]."""
-        grad = _zeros(*self.tape[-1][1].shape)
-        cells.spread_backward(out_grad.reshape(len(out_grad), -1, grad.shape[1]), self.pairs[-1].rows, grad)
+        grad, first = _zeros(*self.tape[-1][1].shape), len(self.backgrounds)
+        out_grad = out_grad.reshape(len(out_grad), -1, grad.shape[1])
+        cells.spread_backward(out_grad, self.pairs[-1].rows[first:], self.scenery[first:], grad)
         found: list[np.ndarray] = []
         for depth in reversed(range(len(filters))):
             taps, pairs, (inputs, sums) = self.stack.convolutions[depth], self.pairs[depth], self.tape[depth]
-            shared, channels = pairs.rows.shape[1], taps.layer.channels
+            shared, channels = first * pairs.rows.shape[1], taps.layer.channels
             if taps.layer.rectified:
                 cells.rectify_backward(sums, pairs.positions, shared, grad)
             count = len(taps.work)
@@ -116,12 +122,12 @@ class Pass:
         return found
 
 
-def _link(images: np.ndarray, positions: np.ndarray, count: int, taps: Taps) -> Pairs:
-    rows = np.zeros((count + 1, taps.out_height * taps.out_width), np.uint32)
+def _link(images: np.ndarray, positions: np.ndarray, scenery: np.ndarray, taps: Taps) -> Pairs:
+    rows = np.zeros((len(scenery), taps.out_height * taps.out_width), np.uint32)
     owners = np.empty((2, rows.size + 1), np.uint32)
     linked = np.empty((2, len(taps.work) * min(len(images), rows.size)), np.uint32)
-    bounds = np.empty((2 - (-count // cells.GROUP), len(taps.work)), np.uint64)
-    found = cells.link(images, positions, taps.links, rows, owners, linked, bounds)
+    bounds = np.empty((1 - (-len(scenery) // cells.GROUP), len(taps.work)), np.uint64)
+    found = cells.link(images, positions, scenery, taps.links, rows, owners, linked, bounds)
     return Pairs(rows, owners[0, :found], owners[1, :found], linked[0], linked[1], bounds)
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from backtrail.base.errors import UsageError
 from backtrail.base.observations import Leaf
-from backtrail.kernels.hooks import is_plain_data
+from backtrail.kernels.hooks import as_indices, is_plain_data
 from backtrail.nn.device import upload
 from backtrail.nn.network import Obs
-from backtrail.nn.torsos import Pixels
+from backtrail.nn.pixels import Pixels
 from backtrail.tracing.recording import read
 
 Augment = Callable[[Tensor, Tensor], Tensor]
@@ -56,9 +56,10 @@ class Augmentation:
             return x
         images = x.reshape(-1, *[1] * (len(leaf.shape) == 2), *leaf.shape)
         if (pixels := self.inputs.get(place)) is not None:  # what moves is augmented, and the background stays
+            scenery = pixels.scenery_of(images)
             if self._only_shifts(images, pixels):
-                return self._shifted(images, pixels, windows).reshape(x.shape)
-            return pixels.frames_of(self._applied(pixels(images), windows)).reshape(x.shape)
+                return self._shifted(images, pixels, scenery, windows).reshape(x.shape)
+            return pixels.frames_of(self._applied(pixels(images), windows), scenery).reshape(x.shape)
         if images.shape[-1] < min(images.shape[-3:-1]):  # channels last
             return self._applied(images.float().movedim(-1, -3), windows).movedim(-3, -1).reshape(x.shape)
         return self._applied(images.float(), windows).reshape(x.shape)
@@ -68,15 +69,15 @@ class Augmentation:
         part, *others = self.parts
         is_shift = not others and hasattr(type(part).__call__, "only_shifts") and pixels.centred
         are_bytes = images.dtype == torch.uint8 and is_plain_data(images)
-        return self.fast_paths and is_shift and are_bytes and not pixels.background.frac().any()
+        return self.fast_paths and is_shift and are_bytes and not pixels.backgrounds.frac().any()
 
-    def _shifted(self, images: Tensor, pixels: Pixels, windows: Tensor | slice) -> Tensor:
+    def _shifted(self, images: Tensor, pixels: Pixels, scenery: Tensor | None, windows: Tensor | slice) -> Tensor:
         from backtrail.kernels.shift import shift_foreground
 
         offsets = self.parts[0].offsets(self.uniform[0][windows])  # type: ignore[attr-defined]
         offsets, out = offsets.repeat(len(images) // len(offsets), 1), torch.empty(images.shape, dtype=torch.int16)
-        arrays = pixels.without_blanks(images), pixels.background[0].short(), offsets, out
-        shift_foreground(*(x.contiguous().numpy() for x in arrays))
+        arrays = pixels.without_blanks(images), pixels.backgrounds.short(), offsets, out
+        shift_foreground(as_indices(scenery, len(images)), *(x.contiguous().numpy() for x in arrays))
         return out
 
     def _applied(self, pixels: Tensor, windows: Tensor | slice) -> Tensor:

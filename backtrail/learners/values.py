@@ -60,12 +60,15 @@ class Values:
     """The networks' view of a batch. `online` is `ActionValues` [T, B] at the trained steps, with gradients.
 
     `rows` below are an index, a slice, or indices [..., B] into the batch's R + 1 rows. Nothing else is computed
-    until it is asked for.
+    until it is asked for. An auxiliary loss also has `td_loss`, the head's mean loss without its gradient.
     """
+
+    td_loss: Tensor
 
     def __init__(self, networks: Networks, tensors: Tensors) -> None:
         self.networks, self.tensors, self.batch = networks, tensors, tensors.batch
         trained = slice(self.batch.length)
+        self._last_target: tuple[Rows, ActionValues] | None = None
         with training_mode(networks.online, self.batch.valid[trained] if self.batch.length > 1 else None):
             if networks.online.state_size:
                 obs, previous = tensors.window
@@ -80,7 +83,11 @@ class Values:
 
     def target_at(self, rows: Rows) -> ActionValues:
         """The target network's `ActionValues` at `rows`, without gradients."""
-        return self._at(self.networks.target, rows)
+        if self._last_target is None or self._last_target[0] is not rows:
+            self._last_target = rows, self._at(self.networks.target, rows)
+        elif torch.is_grad_enabled():
+            self.networks.online.set_training(True)
+        return self._last_target[1]
 
     def online_at(self, rows: Rows) -> ActionValues:
         """The online network's `ActionValues` at `rows`, without gradients."""

@@ -12,12 +12,14 @@ from backtrail.base.group import Group
 from backtrail.base.state import Stateful
 from backtrail.nn.device import to_host
 from backtrail.nn.network import Network
+from backtrail.nn.pixels import Sceneries
 from backtrail.nn.torsos import pixel_inputs
 from backtrail.replay.replay import Replay
 
 FRAMES = 255  # the most that a background is taken from
 ROWS = 4096  # observations that are read at once
 INTERVAL = 256  # steps between measurements of the units, once there have been as many
+SCENERY_INTERVAL, RECENT = 2048, 8192  # steps between looks for new sceneries, and how far back each goes
 SURPRISE = 30  # a reward of so many times the usual size is measured before it is learned from
 
 
@@ -67,7 +69,17 @@ def measure_background(
     for place, pixels in (item for network in networks for item in pixel_inputs(network).items()):
         if pixels.centred and (is_new or not pixels.calibrated):
             pixels.calibrate(torch.from_numpy(frames()[place]).float())
-            group.average([pixels.background, pixels.calibrated])
+            group.average([*pixels.state_dict().values()])
+
+
+def add_sceneries(networks: Sequence[Network], rows: np.ndarray, read: Callable[..., Any], group: Group) -> None:
+    """Those that the observations at `rows` show. Every rank goes by the same frames, and so adds the same."""
+    for place, pixels in pixel_inputs(networks[0]).items():
+        if isinstance(pixels, Sceneries):
+            frames = to_host(read(spread(rows, max(FRAMES // group.size, 1)))[place])
+            pixels.add_sceneries(torch.from_numpy(np.concatenate(group.gather(frames))))
+            for other in networks[1:]:
+                pixel_inputs(other)[place].load_state_dict(pixels.state_dict())
 
 
 def guess_background(network: Network, obs: Sequence[np.ndarray], group: Group) -> None:

@@ -17,7 +17,7 @@ from backtrail.learners.q import QLearner
 from backtrail.learners.results import UpdateResult
 from backtrail.loops.actor import Actor
 from backtrail.loops.base import C, Loop, due
-from backtrail.loops.calibration import ReplayUnits, measure_background
+from backtrail.loops.calibration import RECENT, SCENERY_INTERVAL, ReplayUnits, add_sceneries, measure_background
 from backtrail.loops.valuing import ActingValues, value_episode, value_newest_rows
 from backtrail.parts import Planner, Step
 from backtrail.replay.replay import Outcome, Replay, Seen
@@ -94,6 +94,8 @@ class OffPolicyLoop(Loop[C]):
         self._has_learned = False
         if self.units.is_due(self.clock.t + steps, outcome.reward, self.group):
             self._measure_units(self.clock.t + steps)
+        if self.learning and due(self.clock.t, steps, SCENERY_INTERVAL):
+            self._add_sceneries(replay.store.newest - RECENT // replay.lanes * replay.lanes)
         actor.advance(outcome.reward)
         self._value_newest_rows(actor, outcome.ended)
         replay.add_waiting(self.parts.relabelled(replay, outcome))
@@ -248,6 +250,13 @@ class OffPolicyLoop(Loop[C]):
         self._measure_units(self.clock.t)
         networks, is_new = [self.network, self.target_network], not self.gradient_step.count
         measure_background(networks, np.flatnonzero(store.has_action), store.read, self.group, is_new)
+        self._add_sceneries(store.oldest_id())
+
+    def _add_sceneries(self, first: np.ndarray) -> None:
+        if self.settings.lr != 0:
+            store, networks = self.replay.store, [self.network, self.target_network]
+            ids = self.replay.windows.between(np.maximum(first, store.oldest_id()), store.newest)
+            add_sceneries(networks, ids % store.size, store.read, self.group)
 
     def _measure_units(self, t: int) -> None:
         if self.settings.lr != 0:  # else learning is off, and nothing may change the network

@@ -13,7 +13,7 @@ from backtrail.learners.base import CUT_SHARE, with_gradients
 from backtrail.learners.episodes import Episodes
 from backtrail.learners.policy import PolicyLearner
 from backtrail.loops.base import Loop, due
-from backtrail.loops.calibration import guess_background, measure_background, pieces
+from backtrail.loops.calibration import SCENERY_INTERVAL, add_sceneries, guess_background, measure_background, pieces
 from backtrail.loops.codec import Codec
 from backtrail.loops.policy_actor import PolicyActor
 from backtrail.loops.rollout import Rollout
@@ -158,6 +158,8 @@ class OnPolicyLoop(Loop[Codec]):
         if not has_no_unit:
             self._measure_rewards(episodes.reward[rows])
         measure_background([self.network], rows, episodes.observations, self.group, is_new)
+        if due(self.updated_at, t - self.updated_at, SCENERY_INTERVAL) and self.settings.lr != 0:
+            add_sceneries([self.network], rows, episodes.observations, self.group)
         for some in pieces(rows, self.group) if self.network.units.inputs and not is_new else ():
             self._measure_inputs(episodes.observations(some))
         for part in self.parts.of("periodic"):

@@ -1,6 +1,7 @@
 """Torsos: from a batch of stored observations to one feature vector each."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,118 +9,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from backtrail.base.observations import Leaf, ObservationLayout
-from backtrail.kernels.hooks import is_plain_data, is_traced, is_watched
+from backtrail.kernels.hooks import is_traced, is_watched
 from backtrail.kernels.sparse_convolution import convolve
-from backtrail.nn.device import image_format
-from backtrail.nn.units import PixelRange
+from backtrail.nn.pixels import Pixels, Sceneries
 
-SIDES = {"small": 42, "pooled": 42, "pooled84": 84}  # of the frames of the networks that are built for a CPU
+SIDES = {
+    "small": 42,
+    "pooled": 42,
+    "pooled84": 84,
+    "places": 84,
+}  # of the frames of the networks that are built for a CPU
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
-RARE = 0.05  # a share of the frames
 _CONVOLUTIONS = {  # (channels, kernel, stride)
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(32, 6, 4), (32, 4, 2)],
     "pooled": [(32, 6, 4), (32, 3, 1), (64, 3, 1)],
     "pooled84": [(16, 8, 4), (32, 4, 2), (64, 3, 1)],
+    "places": [(16, 8, 4), (32, 4, 2), (64, 3, 1)],
     "grid": [(16, 3, 1)],
 }
-
-
-class Pixels(nn.Module):
-    """Stored frames to channels-last floats.
-
-    With `centred`, each pixel's typical value is subtracted, so that what moves stands out from the background.
-    That value is measured once, when learning starts, and is saved and exported with the weights.
-
-    A blank frame differs from a lit background in every pixel, and would drown the few that matter. So where frames
-    flicker, a blank one is read as the bare background.
-    """
-
-    range: PixelRange
-    background: Tensor
-    calibrated: Tensor  # 0 until it is, and then 1, or 2 if frames flicker
-
-    def __init__(self, leaf: Leaf, centred: bool) -> None:
-        super().__init__()
-        self.centred = centred
-        self.gain = (16.0 if centred else 1.0) / leaf.scale
-        # It is no submodule, because the network's units save it.
-        vars(self)["range"] = PixelRange(leaf.shape[0], leaf.scale, alike=bool(leaf.chroma))
-        if centred:
-            self.register_buffer("background", torch.zeros(1, *leaf.shape))
-            self.register_buffer("calibrated", torch.zeros(()))
-
-    def calibrate(self, frames: Tensor) -> None:
-        """A background that came with another agent's weights is kept, unless these frames are far from it."""
-        frames = frames.cpu()  # a GPU has no deterministic median
-        blank = _is_blank(frames)
-        lit = frames.masked_fill(blank, torch.nan).nanmedian(0, keepdim=True).values.nan_to_num()
-        # If the bare background is often seen for real, as on a plane that is a flag, a blank must stay apart from it.
-        is_bare = _is_blank(frames - lit).sum(0) > RARE * (~blank).sum(0)
-        flickers = bool((blank.sum(0) > RARE * len(frames)).all() and not is_bare.any())
-        found = lit if flickers else frames.median(0, keepdim=True).values
-        if self.calibrated.item() == 1 + flickers:
-            old, new = (((frames - x) * ~blank).abs().mean() for x in (self.background.cpu(), found))
-            if old <= 2 * new:
-                return
-        self.background.copy_(found)
-        self.calibrated.fill_(1 + flickers)
-
-    def without_blanks(self, frames: Tensor) -> Tensor:
-        if not self.centred or (frames.is_cpu and not is_traced() and self.calibrated.item() <= 1):
-            return frames
-        if not is_traced() and is_plain_data(frames) and not frames.is_floating_point():
-            return _filled(frames, self.background[0].to(frames.dtype))
-        blank = _is_blank(frames) & (self.calibrated > 1)
-        return frames + blank * self.background.to(frames.dtype)  # on bytes, torch.where is ten times slower
-
-    def forward(self, frames: Tensor) -> Tensor:
-        return self._as_floats(self.without_blanks(frames))
-
-    def _as_floats(self, frames: Tensor) -> Tensor:
-        # Interleaving the channels by stacking them takes under half the time of a strided copy.
-        x = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2)
-        x = x if image_format(frames.device) == torch.channels_last else x.contiguous()
-        in_bf16 = x.dtype == torch.uint8 and x.is_cpu and torch.is_autocast_enabled("cpu")
-        x = x.bfloat16() if in_bf16 else x.float()  # bf16 holds bytes and their differences exactly
-        if self.range.is_needed:
-            return self.range.squashed((x - self._origin) * self.range.gain) * self.gain
-        return (x.sub_(self.background.to(x.dtype)) if self.centred else x).mul_(self.gain)
-
-    @property
-    def _origin(self) -> Tensor:
-        return self.background if self.centred else self.range.mean
-
-    def in_one_pass(self, frames: Tensor) -> Tensor:
-        """`forward` of frames that are `without_blanks`, in the precision that a convolution will read it in."""
-        whole = is_plain_data(frames) and frames.dtype in (torch.uint8, torch.int16)
-        if not (whole and self.centred and frames.shape[1:] == self.background.shape[1:]):
-            return self._as_floats(frames)
-        from backtrail.kernels.interleave import interleaved
-
-        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
-        return interleaved(frames, self.background, self.gain, dtype)
-
-    def frames_of(self, pixels: Tensor) -> Tensor:
-        """The inverse of `forward`, in floats."""
-        frames = pixels / self.gain
-        if self.range.is_needed:
-            return self.range.unsquashed(frames) / self.range.gain + self._origin
-        return frames.add_(self.background) if self.centred else frames
-
-
-def _is_blank(frames: Tensor) -> Tensor:
-    return frames.flatten(2).any(2)[..., None, None] == 0
-
-
-def _filled(frames: Tensor, background: Tensor) -> Tensor:
-    """Whole numbers with the `background` in each blank plane. NumPy does this many times as fast as PyTorch."""
-    array = frames.contiguous().numpy()
-    images, planes = np.nonzero(array.view(np.uint8).max((2, 3)) == 0)
-    if len(images):
-        array = array.copy()
-        array[images, planes] = background.numpy()[planes]
-    return torch.from_numpy(array)
 
 
 class SkipsBackground:
@@ -135,10 +43,15 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
         if not self.skips_background or is_traced():
             return super().forward(x)
         pixels, *layers = self
-        if type(pixels) is Pixels and not pixels.range.is_needed and not is_watched([pixels]):
+        if (
+            (type(pixels) is Pixels or type(pixels) is Sceneries)
+            and not pixels.range.is_needed
+            and not is_watched([pixels])
+        ):
             x = pixels.without_blanks(x)
-            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain)
-            x, count = done or (pixels.in_one_pass(x), 0)
+            scenery = pixels.scenery_of(x)
+            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain, scenery)
+            x, count = done or (pixels.in_one_pass(x, scenery), 0)
         else:
             x = pixels(x)
             x, count = convolve(layers, x) or (x, 0)
@@ -172,6 +85,45 @@ class MaximaAndMoments(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         moments = torch.bmm(self.weights.expand(x.shape[0], -1, -1), x.permute(0, 2, 3, 1).flatten(1, 2))
         return torch.cat([functional.max_pool2d(x, self.side).flatten(1), moments.transpose(1, 2).flatten(1)], 1)
+
+
+class _StartsAtZero(nn.Linear):
+    def reset_parameters(self) -> None:
+        self.weight.detach().zero_()
+
+
+class Places(nn.Module):
+    """Pools the map of `convolutions`, which holds what moves, and also sees the walls around it and where it is.
+
+    Walls are not in that map, as they would drown it. They scale each cell's channels, by a look at the same patch of
+    the scenery. A few channels of the whole map are added to what is pooled, so that a maze can be learned by heart.
+    Both start with no effect, so what holds everywhere is learned first.
+    """
+
+    BLOCK, PATCH, STRIDE = 4, 9, 2  # a cell sees 9 × 9 blocks of 4 × 4 pixels, and the next cell is two blocks on
+    THIN = 4  # the channels that keep their places
+    SHARE = 0.25  # of the usual weight, so that walls and places are learned more slowly than the rest
+
+    def __init__(self, convolutions: ImageEncoder, channels: int, side: int, planes: int) -> None:
+        super().__init__()
+        self.convolutions, self.pool, self.planes = convolutions, MaximaAndMoments(side), min(planes, 3)
+        self.walls = _StartsAtZero(self.planes * self.PATCH**2, channels, bias=False)
+        self.thin = nn.Linear(channels, self.THIN)
+        self.places = _StartsAtZero(self.THIN * side**2, 4 * channels, bias=False)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        pixels: Any = self.convolutions[0]
+        blocks = functional.avg_pool2d(pixels.sceneries()[:, -self.planes :], self.BLOCK)
+        patches = functional.unfold(blocks, self.PATCH, stride=self.STRIDE).transpose(1, 2)
+        gains, scenery = 1 + self.SHARE * self.walls(patches), pixels.scenery_of(frames)
+        cells = self.convolutions(frames).permute(0, 2, 3, 1)
+        cells = cells * (gains if scenery is None else gains.index_select(0, scenery)).unflatten(1, cells.shape[1:3])
+        pooled, placed = self.pool(cells.permute(0, 3, 1, 2)), self.thin(cells).flatten(1)
+        return _normalised(pooled) + self.SHARE * self.places(_normalised(placed))
+
+
+def _normalised(x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[1:])
 
 
 class Residual(nn.Module):
@@ -256,7 +208,7 @@ def blank(leaf: Leaf, *batch_shape: int) -> Tensor:
     return torch.from_numpy(np.zeros((*batch_shape, *leaf.shape), leaf.dtype))
 
 
-def _convolutions(leaf: Leaf, model: str) -> ImageEncoder:
+def _convolutions(leaf: Leaf, model: str) -> nn.Module:
     channels = leaf.shape[0]
     layers: list[nn.Module] = []
     if model == "impala":
@@ -274,5 +226,7 @@ def _convolutions(leaf: Leaf, model: str) -> ImageEncoder:
     for width, kernel, stride in _CONVOLUTIONS[model if is_screen or model == "nature" else "grid"]:
         layers += [nn.Conv2d(channels, width, kernel, stride), nn.ReLU(True)]
         channels, side = width, (side - kernel) // stride + 1
+    if model == "places" and is_screen:
+        return Places(ImageEncoder(Sceneries(leaf), *layers), channels, side, leaf.shape[0])
     readout = MaximaAndMoments(side) if model.startswith("pooled") and is_screen else FlattenChannelsLast()
     return ImageEncoder(Pixels(leaf, centred=model != "nature" and is_screen), *layers, readout)

@@ -12,6 +12,7 @@ from backtrail.parts.augment import Intensity, RandomShift, SharedShift
 from backtrail.parts.heads import Categorical, ImplicitQuantile, Quantile, Scalar, TwoHorizons
 from backtrail.parts.hindsight import Hindsight
 from backtrail.parts.periodic import ShrinkAndPerturb
+from backtrail.parts.predictions import RewardPrediction, SelfPrediction
 from backtrail.parts.rewards import ClipReward, Step
 from backtrail.parts.samplers import Prioritized, Uniform
 from backtrail.parts.targets import LambdaReturn, Munchausen, NStep, QLambda
@@ -51,7 +52,9 @@ __all__ = [
     "QLambda",
     "Quantile",
     "RandomShift",
+    "RewardPrediction",
     "Scalar",
+    "SelfPrediction",
     "SharedShift",
     "ShrinkAndPerturb",
     "Situation",
@@ -69,7 +72,7 @@ BUILT_IN: dict[str, tuple[type, ...]] = {
     "target": (NStep, QLambda, LambdaReturn, Munchausen),
     "sampler": (Uniform, Prioritized),
     "augment": (RandomShift, SharedShift, Intensity),
-    "auxiliary": (),
+    "auxiliary": (SelfPrediction, RewardPrediction),
     "periodic": (ShrinkAndPerturb,),
     "reward": (ClipReward,),
     "columns": (),

@@ -10,13 +10,13 @@ from backtrail.settings.fields import Settings, setting
 
 PRESETS = ("quick", "paper")
 SCREEN_PRESETS = ("light", "long")  # further ones, for Q-agents on large images
-MODELS = ("nature", "small", "tanh", "pooled", "pooled84", "impala")
+MODELS = ("nature", "small", "tanh", "pooled", "pooled84", "places", "impala")
 PARTS = {
     "head": "The network's output and its loss: Scalar, TwoHorizons, Categorical, Quantile or ImplicitQuantile.",
     "target": "What is learned towards: NStep, QLambda, LambdaReturn or Munchausen.",
     "sampler": "Picks windows from replay, and weighs them: Uniform or Prioritized.",
     "augment": "Changes the pixels that the learner sees: RandomShift, SharedShift, Intensity.",
-    "auxiliary": "Further losses of your own.",
+    "auxiliary": "Further losses: SelfPrediction, RewardPrediction, or your own.",
     "periodic": "Tasks that fall due by step count: ShrinkAndPerturb.",
     "reward": "Changes the reward that is learned from: ClipReward.",
     "columns": "Functions of your own that store more with each step.",

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     continuous: bool = False
     combinations: int = 0  # of the discrete actions, where they have several values
     dimensions: int = 0  # of the continuous actions
+    is_one_choice: bool = False  # whether the action space is Discrete
     own_model: Literal["torso", "network"] | None = None
     model_has_state: bool = False
     model_has_noise: bool = False

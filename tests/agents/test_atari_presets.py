@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.base.errors import UsageError
-from backtrail.nn.torsos import MaximaAndMoments
+from backtrail.nn.torsos import MaximaAndMoments, pixel_inputs
 from tests.toys import cartpole, train
 
 GAME = "PongNoFrameskip-v4"
@@ -35,11 +35,11 @@ def test_maxima_and_moments_say_what_is_seen_and_where():
 
 def test_one_recipe_serves_every_game():
     pong, boxing, light = agent_for(), agent_for("boxing"), agent_for(preset="light")
-    assert pong.settings == boxing.settings and pong.model_given == boxing.model_given == "pooled84"
+    assert pong.settings == boxing.settings and pong.model_given == boxing.model_given == "places"
     assert (light.model_given, light.n_step, light.update_interval, light.advantage_learning) == ("small", 8, 16, 0)
     other = bt.agents.DQN(spaces.Box(0, 255, (64, 48, 3), np.uint8), spaces.Discrete(3))
     for agent in (other, *(agent_for(cls=cls) for cls in (bt.agents.EVA, bt.agents.RecurrentDQN, bt.agents.IQN))):
-        assert (agent.model_given, agent.optimization.algorithm, agent.n_step) == ("pooled84", "soap", pong.n_step)
+        assert (agent.model_given, agent.n_step) == ("places", pong.n_step)
     assert other.advantage_learning == pong.advantage_learning and not other.clip_rewards
 
 
@@ -101,9 +101,12 @@ def test_the_recipe_resumes_to_the_same_weights_and_exports(tmp_path):
     resumed = run("cut", resume=True)
     assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
 
+    obs = np.random.default_rng(0).integers(256, size=(3, 6, 84, 84), dtype=np.uint8)
+    (pixels,) = pixel_inputs(whole.network).values()
+    pixels.add_sceneries(torch.from_numpy(obs[:2].repeat(10, 0)))
+    assert pixels.count == 3
     bt.export(whole, tmp_path / "q.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "q.onnx")
-    obs = np.random.default_rng(0).integers(256, size=(3, 6, 84, 84), dtype=np.uint8)
     exported = session.run(None, {session.get_inputs()[0].name: obs})[0]
     assert exported == pytest.approx(np.asarray(whole.q_values(obs)), abs=1e-3)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import backtrail as bt
 from backtrail.base.spaces import marked
+from backtrail.nn.torsos import pixel_inputs
 from tests.marks import thorough
 from tests.toys import SMALL, VECTOR, Counter, Cue, Fork, Sampled, statistic, train, weights
 
@@ -209,7 +210,7 @@ def test_the_background_is_measured_once_and_saved_with_the_weights(tmp_path):
     train(agent := bt.load(tmp_path), lambda: Screen(reward=9), 40, n_envs=1)
     assert statistic(agent, "n_updates") > 10
     for network in (agent.model, agent.target_model):
-        assert network.torso.encoders[0][0].background.unique().tolist() == [80]
+        assert pixel_inputs(network)[0].background[0].unique().tolist() == [80]
 
 
 def screens(count, ball):

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import backtrail as bt
 from backtrail.cli import main
+from backtrail.nn.torsos import pixel_inputs
 from tests.toys import SMALL, Catcher, train, weights
 
 CARTPOLE = bt.spaces_of("CartPole-v1")
@@ -55,7 +56,7 @@ def test_a_torso_is_taken_with_its_background_and_without_its_clock(cls, tmp_pat
     new.init_from(tmp_path, freeze=True)
     assert all(map(torch.equal, new.model.torso.parameters(), old.model.torso.parameters()))
     assert not any(p.requires_grad for p in new.model.torso.parameters()) and torch.equal(new.model.head.weight, head)
-    theirs, ours = (agent.model.torso.encoders[0][0] for agent in (old, new))
+    theirs, ours = (pixel_inputs(agent.network)[0] for agent in (old, new))
     assert new.t == 0 and ours.calibrated and torch.equal(ours.background, theirs.background)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import backtrail as bt
+from backtrail.nn.torsos import pixel_inputs
 from tests.agents.test_units import RANDOM, Dial, Doors, Pair
 from tests.envs.test_image_ranges import Dot
 from tests.toys import SMALL, train
@@ -85,7 +86,7 @@ def test_a_background_is_kept_on_the_same_task_and_measured_anew_on_another(dark
     first, second = (functools.partial(Dot, 42, x, 255, np.uint8, (0, 255)) for x in (40, dark))
     source, heir = (bt.agents.DQN(*bt.spaces_of(first), **SMALL, seed=seed) for seed in range(2))
     train(source, first, 32, n_envs=2)
-    source.model.torso.encoders[0][0].background[0, 0, 0, 0] = 41
+    pixel_inputs(source.network)[0].background[0, 0, 0, 0] = 41
     heir.init_from(source)
     train(heir, second, 32, n_envs=2)
-    assert heir.model.torso.encoders[0][0].background[0, 0, 0, :2].tolist() == [background + (dark == 40), background]
+    assert pixel_inputs(heir.network)[0].background[0, 0, 0, :2].tolist() == [background + (dark == 40), background]

@@ -111,17 +111,27 @@ def test_any_stack_is_exact_on_whole_numbers(seed, plan, shape, changed, channel
         channels, side = width, (side - kernel) // stride + 1
     for parameter in layers.parameters():
         parameter.data = torch.randint(-1, 2, parameter.shape) * (torch.rand(parameter.shape) < 0.1).float()
-    frames = torch.where(torch.rand(shape) < changed, torch.randint(3, shape), torch.randint(3, shape[1:])).byte()
-    centre = torch.randint(2, (1, *shape[1:])).float()
+    sceneries = torch.randint(3, (1 + seed % 3, *shape[1:]))
+    frames = sceneries[torch.randint(len(sceneries), shape[:1])]
+    frames = torch.where(torch.rand(shape) < changed, torch.randint(3, shape), frames).byte()
+    centres, which = torch.randint(2, (2, *shape[1:])).float(), torch.randint(1 + seed % 2, shape[:1])
+    centre = centres[which]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sparse_convolution, "MOST_WORK", 2.0)
-        given = ((frames - centre).to(memory_format=torch.channels_last), None) if channels_last else (frames, centre)
-        found, count = convolve(list(layers), *given, 2.0)
+        patch.setattr(sparse_convolution, "MOST_WORK", 3.0)
+        given = ((frames - centre).to(memory_format=torch.channels_last), None) if channels_last else (frames, centres)
+        found, count = convolve(list(layers), *given, 2.0, None if channels_last else which)
     expected = layers((frames - centre) * 2)
     grad = torch.randint(-1, 2, expected.shape).float()
     assert count == len(layers) and torch.equal(found, expected)
     for ours, theirs in zip(*(torch.autograd.grad(out, list(layers.parameters()), grad) for out in (found, expected))):
         assert torch.equal(ours, theirs)
+
+
+def test_several_sceneries_in_a_batch_cost_a_background_each_and_no_more(passes):
+    (_, fast), one = encoders("nature"), stacks("Pong", count=48)
+    fast(one), fast(one + 20 * (torch.arange(48) % 3).byte()[:, None, None, None])
+    alone, mixed = passes
+    assert len(mixed.backgrounds) >= 3 and len(mixed.images) < len(alone.images) + 4 * 21 * 21
 
 
 def test_threads_share_a_batch_and_give_the_same_every_time(passes, monkeypatch):

@@ -176,7 +176,7 @@ def test_shrink_and_perturb_keeps_a_share_of_the_convolutions_and_starts_the_res
         weight.data += 100
     train(agent, Screen, 60, n_envs=2)
     means = {name: weight.mean().item() for name, weight in agent.model.named_parameters()}
-    assert means == pytest.approx({name: 50 * ("encoders" in name) for name in means}, abs=1.01)
+    assert means == pytest.approx({name: 50 * ("convolutions" in name) for name in means}, abs=1.01)
     assert torch.equal(*(next(model.parameters()) for model in (agent.model, agent.target_model)))
 
 
