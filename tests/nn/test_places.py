@@ -87,7 +87,7 @@ def test_walls_tell_two_mazes_apart_in_which_the_same_moves(seed):
     torch.manual_seed(seed)
     torso, _ = torso_for(scenery(0), scenery(1))
     frames, labels = torch.cat([shown(scenery(k), anywhere(12, seed)) for k in (0, 1)]), torch.arange(24) // 12
-    assert (fitted(torso, frames, labels)(frames) == labels).float().mean() > 0.9
+    assert (fitted(torso, frames, labels, 200)(frames) == labels).float().mean() > 0.9
 
 
 def test_places_are_learned_by_heart(seed):
