@@ -43,7 +43,7 @@ class RewardPrediction(_Prediction):
     """After UNREAL's (Jaderberg et al. 2017): predicts when a reward will come, and when a penalty or the end.
 
     It asks that of six stretches of the next 32 steps, each twice as long as the last. A lost life counts as an end
-    where `life_loss_terminal` is on.
+    where `life_loss_terminal` is on. The cross-entropy is multiplied by `weight` and by the TD loss.
     """
 
     weight: float = 4.0
@@ -63,7 +63,7 @@ class SelfPrediction(_Prediction):
     """After SPR (Schwarzer et al. 2021): predicts the target network's embedding `n_step` steps on, from the actions.
 
     It goes there in one jump, since the target has that embedding anyway. The loss is the cosine distance to what sets
-    it apart from the batch's mean.
+    it apart from the batch's mean, multiplied by `weight` and by the TD loss.
     """
 
     weight: float = 1.0
