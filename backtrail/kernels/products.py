@@ -63,23 +63,50 @@ def _through_taps(
     to_matrix: bool,
     span: Span,
 ) -> None:
+    """Narrow rows go two or four at a time, which keeps all of the CPU's multipliers busy.
+
+    A column is then skipped only if it is 0 in all of them. At a tap's end, its last pair stands in for missing ones.
+    """
     taps, columns, width = matrix.shape
-    words, pieces = masks.shape[1], width // (WIDTH * len(span))
+    words, pieces, together = masks.shape[1], width // (WIDTH * len(span)), WIDEST // len(span)
     for job in range((len(bounds) - 1) * taps * words * pieces):
         group, tap = job // (taps * words * pieces), job // (words * pieces) % taps
         word, j = job // pieces % words, job % pieces * WIDTH * len(span)
-        mask, first = masks[tap, word], (tap * columns + WORD * word) * width + j
-        for pair in range(bounds[group, tap], bounds[group + 1, tap]):
-            bits = nonzero[np.uint64(word), sparse_rows[pair]] & mask
-            source, target = sparse_rows[pair] * columns + WORD * word, dense_rows[pair] * width + j
-            row = load(dense, target, span)
+        mask, first, flags = masks[tap, word], (tap * columns + WORD * word) * width + j, nonzero[word]
+        last = np.int64(bounds[group + 1, tap]) - 1
+        for pair in range(np.int64(bounds[group, tap]), last + 1, together):
+            p0, p1 = np.uint64(pair), np.uint64(min(pair + 1 % together, last))
+            p2, p3 = np.uint64(min(pair + 2 % together, last)), np.uint64(min(pair + 3 % together, last))
+            s0, s1, s2, s3 = sparse_rows[p0], sparse_rows[p1], sparse_rows[p2], sparse_rows[p3]
+            bits = (flags[s0] | flags[s1] | flags[s2] | flags[s3]) & mask
+            t0, t1 = dense_rows[p0] * width + j, dense_rows[p1] * width + j
+            t2, t3 = dense_rows[p2] * width + j, dense_rows[p3] * width + j
+            row0, row1 = load(dense, t0, span), load(dense, t1, span)
+            row2, row3 = load(dense, t2, span), load(dense, t3, span)
             if to_matrix:
+                row1, row2 = add_multiple(row1, -1 * (p1 == p0), row1), add_multiple(row2, -1 * (p2 == p1), row2)
+                row3 = add_multiple(row3, -1 * (p3 == p2), row3)
                 while bits:
                     column, bits = lowest_bit(bits), bits & (bits - 1)
-                    at = first + column * width
-                    store(matrix, at, add_multiple(load(matrix, at, span), number(sparse, source + column), row))
-            else:
-                while bits:
-                    column, bits = lowest_bit(bits), bits & (bits - 1)
-                    row = add_multiple(row, number(sparse, source + column), load(matrix, first + column * width, span))
-                store(dense, target, row)
+                    at, c = first + column * width, WORD * word + column
+                    total = add_multiple(load(matrix, at, span), number(sparse, s0 * columns + c), row0)
+                    if together > 1:
+                        total = add_multiple(total, number(sparse, s1 * columns + c), row1)
+                    if together > 2:
+                        total = add_multiple(total, number(sparse, s2 * columns + c), row2)
+                        total = add_multiple(total, number(sparse, s3 * columns + c), row3)
+                    store(matrix, at, total)
+                continue
+            while bits:
+                column, bits = lowest_bit(bits), bits & (bits - 1)
+                weights, c = load(matrix, first + column * width, span), WORD * word + column
+                row0 = add_multiple(row0, number(sparse, s0 * columns + c), weights)
+                row1 = add_multiple(row1, number(sparse, s1 * columns + c), weights)
+                row2 = add_multiple(row2, number(sparse, s2 * columns + c), weights)
+                row3 = add_multiple(row3, number(sparse, s3 * columns + c), weights)
+            store(dense, t0, row0)
+            if together > 1:
+                store(dense, t1, row1)
+            if together > 2:
+                store(dense, t2, row2)
+                store(dense, t3, row3)

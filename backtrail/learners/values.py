@@ -68,7 +68,7 @@ class Values:
     def __init__(self, networks: Networks, tensors: Tensors) -> None:
         self.networks, self.tensors, self.batch = networks, tensors, tensors.batch
         trained = slice(self.batch.length)
-        self._last_target: tuple[Rows, ActionValues] | None = None
+        self._last: dict[Network, tuple[Rows, ActionValues]] = {}
         with training_mode(networks.online, self.batch.valid[trained] if self.batch.length > 1 else None):
             if networks.online.state_size:
                 obs, previous = tensors.window
@@ -83,11 +83,7 @@ class Values:
 
     def target_at(self, rows: Rows) -> ActionValues:
         """The target network's `ActionValues` at `rows`, without gradients."""
-        if self._last_target is None or self._last_target[0] is not rows:
-            self._last_target = rows, self._at(self.networks.target, rows)
-        elif torch.is_grad_enabled():
-            self.networks.online.set_training(True)
-        return self._last_target[1]
+        return self._at(self.networks.target, rows)
 
     def online_at(self, rows: Rows) -> ActionValues:
         """The online network's `ActionValues` at `rows`, without gradients."""
@@ -98,6 +94,13 @@ class Values:
         return self.batch.action[: self.batch.length]
 
     def _at(self, network: Network, rows: Rows) -> ActionValues:
+        if network not in self._last or self._last[network][0] is not rows:
+            self._last[network] = rows, self._computed(network, rows)
+        if torch.is_grad_enabled():  # an auxiliary loss asked, and may go on to use the network
+            self.networks.online.set_training(True)
+        return self._last[network][1]
+
+    def _computed(self, network: Network, rows: Rows) -> ActionValues:
         batch = self.batch
         if network.state_size:
             output, embedding = self._online_rows if network is self.networks.online else self._target_rows
@@ -107,8 +110,6 @@ class Values:
             with torch.no_grad():
                 found = network.step(self.tensors.observations(rows))
             output, embedding = (x.unflatten(0, self.tensors.shape_at(rows)) for x in found)
-        if torch.is_grad_enabled():  # an auxiliary loss asked, and may go on to use the network
-            self.networks.online.set_training(True)
         return ActionValues(self.networks.valuation, output, embedding, batch.legal(rows))
 
     @functools.cached_property

@@ -97,9 +97,9 @@ class Pixels(nn.Module):
             return self.range.mean
         return self.background[:1] if scenery is None else self.background.index_select(0, scenery)
 
-    def sceneries(self) -> Tensor:
-        """Each background as a picture: its contrast, on a scale where the frames span 1."""
-        known = self.backgrounds if self.background.is_cpu and not is_traced() else self.background
+    def sceneries(self, block: int) -> Tensor:
+        """Each background's contrast in squares of `block` pixels, on a scale where the frames span 1."""
+        known = nn.functional.avg_pool2d(self.backgrounds, block)
         contrast = (known - known.mean((2, 3), keepdim=True)) / self.range.unit
         return contrast * self.range.gain if self.range.is_needed else contrast
 
@@ -155,10 +155,11 @@ class Sceneries(Pixels):
 
     @property
     def backgrounds(self) -> Tensor:
-        return self.background[: int(self.count)]
+        """With the copies where reading `count` would wait for a GPU, or be fixed in a trace."""
+        return self.background[: int(self.count)] if self.background.is_cpu and not is_traced() else self.background
 
     def scenery_of(self, frames: Tensor) -> Tensor | None:
-        known = self.backgrounds if frames.is_cpu and not is_traced() else self.background
+        known = self.backgrounds
         return None if len(known) == 1 else self._distances(frames, known).argmin(1)
 
     def add_sceneries(self, frames: Tensor) -> None:
@@ -166,7 +167,7 @@ class Sceneries(Pixels):
         frames, fewest = frames.cpu(), max(RARE * len(frames), 8)
         between = torch.cdist(self._sampled(frames), self._sampled(frames), p=1)
         while self.calibrated == 1 and (count := int(self.count)) < MOST_SCENERIES:
-            known = self.backgrounds.cpu()
+            known = self.background[:count].cpu()
             nearest = self._distances(frames, known).amin(1)
             alike = CLOSER * between < nearest  # [example, frame]
             members = alike[torch.where(alike, nearest - between, 0).sum(1).argmax()]
@@ -187,4 +188,4 @@ class Sceneries(Pixels):
         return (self._sampled(frames)[:, None] - self._sampled(others)).abs().sum(2)
 
     def _sampled(self, frames: Tensor) -> Tensor:
-        return frames.flatten(1).index_select(1, self.samples.to(frames.device)).float()
+        return frames.flatten(1).gather(1, self.samples.to(frames.device).expand(frames.shape[0], -1)).float()

@@ -13,19 +13,14 @@ from backtrail.kernels.hooks import is_traced, is_watched
 from backtrail.kernels.sparse_convolution import convolve
 from backtrail.nn.pixels import Pixels, Sceneries
 
-SIDES = {
-    "small": 42,
-    "pooled": 42,
-    "pooled84": 84,
-    "places": 84,
-}  # of the frames of the networks that are built for a CPU
+# Of the frames of the networks that are built for a CPU.
+SIDES = {"small": 42, "pooled": 42, "pooled84": 84, "places": 84}
 SMALL_FROM = 32  # smaller images, such as MinAtar's, are grids to be read cell by cell
-_CONVOLUTIONS = {  # (channels, kernel, stride)
+_CONVOLUTIONS: dict[str, Any] = {  # (channels, kernel, stride)
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
     "small": [(32, 6, 4), (32, 4, 2)],
     "pooled": [(32, 6, 4), (32, 3, 1), (64, 3, 1)],
-    "pooled84": [(16, 8, 4), (32, 4, 2), (64, 3, 1)],
-    "places": [(16, 8, 4), (32, 4, 2), (64, 3, 1)],
+    **dict.fromkeys(("pooled84", "places"), ((16, 8, 4), (32, 4, 2), (64, 3, 1))),
     "grid": [(16, 3, 1)],
 }
 
@@ -50,7 +45,7 @@ class ImageEncoder(nn.Sequential, SkipsBackground):
         ):
             x = pixels.without_blanks(x)
             scenery = pixels.scenery_of(x)
-            done = convolve(layers, x, pixels.background if pixels.centred else None, pixels.gain, scenery)
+            done = convolve(layers, x, pixels.backgrounds if pixels.centred else None, pixels.gain, scenery)
             x, count = done or (pixels.in_one_pass(x, scenery), 0)
         else:
             x = pixels(x)
@@ -113,7 +108,7 @@ class Places(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         pixels: Any = self.convolutions[0]
-        blocks = functional.avg_pool2d(pixels.sceneries()[:, -self.planes :], self.BLOCK)
+        blocks = pixels.sceneries(self.BLOCK)[:, -self.planes :]
         patches = functional.unfold(blocks, self.PATCH, stride=self.STRIDE).transpose(1, 2)
         gains, scenery = 1 + self.SHARE * self.walls(patches), pixels.scenery_of(frames)
         cells = self.convolutions(frames).permute(0, 2, 3, 1)
