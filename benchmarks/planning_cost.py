@@ -11,7 +11,7 @@ from backtrail.envs.make import open_envs
 from backtrail.settings.run import EnvSettings
 
 WARM_UP, STEPS, ROUNDS = 3200, 960, 5
-PLANNERS = {"graph": {}, "trajectories": TRAJECTORIES}
+PLANNERS = {"graph": {"planner": "GraphPlanner"}, "trajectories": TRAJECTORIES}
 TARGETS = {100_000: dict(graph=1.15, trajectories=1.25), 1_000_000: dict(graph=1.15, trajectories=1.5)}
 
 

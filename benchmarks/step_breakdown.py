@@ -13,7 +13,7 @@ WARM_UP, STEPS = 4160, 3200
 
 def main(short):
     for preset in ("quick", "light"):
-        break_down(f"EVA's {preset} preset", atari_agent(bt.agents.EVA, 100_000, preset))
+        break_down(f"DQN's {preset} preset", atari_agent(bt.agents.DQN, 100_000, preset))
     if not short:
         break_down("the small network, learning-bound", atari_agent(bt.agents.DQN, 100_000, **LEARNING_BOUND))
 

@@ -1,4 +1,4 @@
-"""Train EVA on an Atari game, then score the same network with its planning switched off."""
+"""Train EVA on an Atari game and score it. It plans only with --published, and is then scored without planning too."""
 
 import argparse
 
@@ -18,6 +18,7 @@ planner = {"planner": "TrajectoryPlanner"} if args.published else {}
 agent = bt.agents.EVA(*bt.spaces_of(args.env), seed=args.seed, **planner, **core)
 bt.train(agent, args.env, args.steps, outdir=args.out)
 
-print("with planning   ", bt.evaluate(agent, args.env, policy="stochastic"))
-with agent.without_planning():
-    print("without planning", bt.evaluate(agent, args.env, policy="stochastic"))
+print(bt.evaluate(agent, args.env, policy="stochastic"))
+if args.published:
+    with agent.without_planning():
+        print("without planning", bt.evaluate(agent, args.env, policy="stochastic"))

@@ -21,9 +21,22 @@ QUICK = FALLING_LR | {
     "normalize_advantages": False,
     "beta": 0.001,
 }
+# On screens one action's advantage is tiny beside the spread of the returns, so advantages get a scale of their own.
+SCREEN = FALLING_LR | {
+    "lr": 1e-3,
+    "update_interval": 256,
+    "gae_lambda": 0.95,
+    "normalize_advantages": True,
+    "value_weight": 0.5,
+    "optimization.max_grad_norm": 1.0,
+    "optimization.final_lr_ratio": 0.1,
+}
 # Mnih et al. 2016, with 16 environments of 5 steps each as in OpenAI's Baselines.
-ATARI = FALLING_LR | {"lr": 7e-4, "gae_lambda": 1.0, "normalize_advantages": False, "value_weight": 0.25}
-PAPER = PUBLISHED | ATARI | {
+PAPER = PUBLISHED | FALLING_LR | {
+    "lr": 7e-4,
+    "gae_lambda": 1.0,
+    "normalize_advantages": False,
+    "value_weight": 0.25,
     "small_outputs": True,
     "first_std": 1.0,
     "initialization": "orthogonal",
@@ -34,7 +47,7 @@ PRESETS: dict[str, Any] = {
     "quick": QUICK,
     # The critic's gradient would drown the policy's in the core that they share.
     "quick recurrent": QUICK | {"value_weight": 0.05, "gae_lambda": 0.8},
-    "quick screen": ATARI | {"optimization.final_lr_ratio": 0.1},
+    "quick screen": SCREEN,
     "paper": PAPER,
     "paper continuous": {"beta": 1e-4},  # section 9
 }

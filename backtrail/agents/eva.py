@@ -14,7 +14,8 @@ class EVA(DQN):
     """DQN with a `planner`, which works backwards through its replay.
 
     The quick preset has "GraphPlanner", with `memory_weight=1`. The paper preset has "TrajectoryPlanner", which is
-    EVA as published (Hansen et al. 2018), with `memory_weight=0.4`.
+    EVA as published (Hansen et al. 2018), with `memory_weight=0.4`. On Atari, only the paper preset plans unless you
+    name a planner or set it up.
     """
 
     name = "eva"

@@ -51,7 +51,7 @@ def resolve_q(presets: Presets, agent: Table, preset: str, task: Task, given: Ma
         _with_parts,
         lambda found: _without_predictions(found, task),
         lambda found: _with_short_returns(found, task),
-        lambda found: planner_defaults(found, preset),
+        lambda found: planner_defaults(found, preset, task, given),
         lambda found: _with_branches(found, task),
         lambda found: _with_recurrence(found, preset),
     )

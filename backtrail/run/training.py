@@ -36,6 +36,7 @@ from backtrail.run.signals import Signals
 from backtrail.run.streams import SharedStreams
 from backtrail.run.stretching import begin_schedules, extend_schedules
 from backtrail.settings.env import EnvSettings
+from backtrail.settings.resolution import name_of
 from backtrail.settings.run import EvalSettings, RunSettings, run_preset
 from backtrail.storage import folder, own_code
 from backtrail.storage.config import (
@@ -275,12 +276,17 @@ def _draw_curve(run: Path) -> None:
 
 
 def _reading_of(agent: Any) -> str | None:
-    """What the agent has made of the observation space, and what it does to the rewards."""
+    """What the agent has made of the observation space, what it does to the rewards, and if its planner is off."""
     if not isinstance(agent, Agent) or agent.family == "team":
         return None
     rewards = " Rewards are clipped to their sign (clip_rewards)." * agent.settings.clip_rewards
     follows = f" These defaults follow: {'; '.join(some)}." if (some := agent.resolved.consequences()) else ""
-    return f"The observation is read as {agent.layout} (read_as={agent.settings.read_as}).{rewards}{follows}"
+    is_off = name_of(agent.resolved.choices.get("planner")) != "none" and not getattr(
+        agent.settings, "memory_weight", 1
+    )
+    plans = " It will not plan, and so is DQN (memory_weight=0). On Atari that is the default, as plans save no steps."
+    reading = f"The observation is read as {agent.layout} (read_as={agent.settings.read_as})."
+    return f"{reading}{rewards}{follows}{plans * is_off}"
 
 
 def _options_of(eval_env: Any, options: EnvSettings) -> EnvSettings:

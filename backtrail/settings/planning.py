@@ -7,7 +7,7 @@ from typing import Any, Literal
 from backtrail.base.errors import UsageError
 from backtrail.schedules import Linear, Schedule
 from backtrail.settings.fields import Settings, setting
-from backtrail.settings.resolution import Resolved, Table, name_of
+from backtrail.settings.resolution import Resolved, Table, Task, name_of
 
 SETTINGS_OF_PLANNER = {
     "GraphPlanner": ("backups", "doubt", "min_repeats", "links", "radius", "explore", "trials", "imitate", "bonus"),
@@ -58,9 +58,12 @@ def with_planner_named(defaults: Mapping[str, Any], given: Mapping[str, Any], pr
     return {**given, "planner": "TrajectoryPlanner" if preset == "paper" else "GraphPlanner"}
 
 
-def planner_defaults(found: Resolved, preset: str) -> Iterator[Table]:
+def planner_defaults(found: Resolved, preset: str, task: Task, given: Mapping[str, Any]) -> Iterator[Table]:
+    """On Atari the graph planner saves no steps, so it is off unless the `given` arguments name it or set it up."""
     planner = name_of(found.choices.get("planner"))
-    if planner != "none":
+    is_asked_for = given.get("planner", "auto") != "auto" or any(name.startswith("planning") for name in given)
+    is_off = planner == "GraphPlanner" and task.is_atari and not is_asked_for
+    if planner != "none" and not is_off:
         yield Table("with a planner", {"memory_weight": 0.4 if planner == "TrajectoryPlanner" else 1.0})
     if planner == "TrajectoryPlanner" and preset == "paper":
         yield Table("paper eva", {"planning.values": "fresh", "planning.key_size": None})

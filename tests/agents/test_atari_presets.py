@@ -44,6 +44,19 @@ def test_one_recipe_serves_every_game():
     assert other.advantage_learning == pong.advantage_learning and not other.clip_rewards
 
 
+@pytest.mark.parametrize(("given", "weight"), [({}, 0), ({"planner": "GraphPlanner"}, 1)])
+def test_eva_plans_on_atari_only_if_asked_and_says_when_it_will_not(given, weight, tmp_path):
+    agent = agent_for(cls=bt.agents.EVA, preset="light", **given)
+    train(agent, GAME, 4, n_envs=1, max_episode_steps=2, outdir=tmp_path)
+    assert agent.memory_weight == bt.load(tmp_path).memory_weight == weight
+    assert ("It will not plan" in (tmp_path / "config.json").read_text()) == (weight == 0)
+
+
+def test_eva_plans_on_other_screens_and_where_its_planner_is_set_up():
+    assert agent_for(cls=bt.agents.EVA, preset="light", planning={"explore": 0}).memory_weight == 1
+    assert bt.agents.EVA(spaces.Box(0, 255, (64, 48, 3), np.uint8), spaces.Discrete(3)).memory_weight == 1
+
+
 @pytest.mark.parametrize("shift", ["RandomShift(3)", "SharedShift(3)", "RandomShift(90)"])
 def test_bytes_are_shifted_as_floats_are_and_the_background_stays(shift):
     agent, rng = agent_for(augment=shift), np.random.default_rng(0)

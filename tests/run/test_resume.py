@@ -119,8 +119,9 @@ def test_a_run_that_crashes_twice_ends_as_one_left_alone(case, tmp_path, monkeyp
 def test_sticky_flickering_atari_is_retraced_across_games(tmp_path, monkeypatch):
     monkeypatch.setattr("backtrail.envs.atari.AtariEnvs.reseed_after", 250)
     settings, agents = dict(n_envs=2, flicker=0.2, resume=True), []
+    planning = dict(SMALL, update_interval=50, planner="GraphPlanner")
     for out, steps in (("alone", 1000), ("extended", 860), ("extended", 1000)):
-        agents.append(bt.agents.EVA(*bt.spaces_of("breakout"), preset="light", **dict(SMALL, update_interval=50)))
+        agents.append(bt.agents.EVA(*bt.spaces_of("breakout"), preset="light", **planning))
         result = train(agents[-1], "breakout", steps, outdir=tmp_path / out, **settings)
     assert result.episodes >= 4 and torch.equal(weights(agents[0]), weights(agents[2]))
 
