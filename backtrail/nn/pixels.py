@@ -15,7 +15,8 @@ RARE = 0.05  # a share of the frames
 MOST_SCENERIES = 8
 SAMPLES = 256  # of a frame's values, by which its scenery is known
 # A new scenery differs from each known one in this share of its values, and its frames lie so many times closer to it.
-CHANGED, CLOSER = 0.1, 3
+CHANGED, CLOSER = 0.25, 3
+EXPLAINED = 0.5  # the least share of all that differs from the backgrounds, which new ones must account for
 
 
 class Pixels(nn.Module):
@@ -163,22 +164,29 @@ class Sceneries(Pixels):
         return None if len(known) == 1 else self._distances(frames, known).argmin(1)
 
     def add_sceneries(self, frames: Tensor) -> None:
-        """Those that many of these recent `frames` show, while there is room. Frames that flicker get none."""
+        """Those that many of these recent `frames` show, while there is room. Frames that flicker get none.
+
+        A game also repeats single moments, such as its start. As a scenery, a moment would hide what stands still in
+        it. So a scenery must change much of the picture, and the new ones must account for most of what differs.
+        """
         frames, fewest = frames.cpu(), max(RARE * len(frames), 8)
+        known = self.background[: int(self.count)].cpu()
         between = torch.cdist(self._sampled(frames), self._sampled(frames), p=1)
-        while self.calibrated == 1 and (count := int(self.count)) < MOST_SCENERIES:
-            known = self.background[:count].cpu()
-            nearest = self._distances(frames, known).amin(1)
+        before = nearest = self._distances(frames, known).amin(1)
+        while self.calibrated == 1 and len(known) < MOST_SCENERIES:
             alike = CLOSER * between < nearest  # [example, frame]
             members = alike[torch.where(alike, nearest - between, 0).sum(1).argmax()]
             if members.sum() < fewest:
-                return
+                break
             found = frames[members].float().median(0, keepdim=True).values
-            is_closer = (CLOSER * self._distances(frames, found)[:, 0] < nearest).sum() >= fewest
+            distance = self._distances(frames, found)[:, 0]
+            is_closer = (CLOSER * distance < nearest).sum() >= fewest
             if is_closer and (found != known).flatten(1).float().mean(1).min() > CHANGED:
-                self.background[count] = found[0]
-                self.count += 1
+                known, nearest = torch.cat([known, found]), nearest.minimum(distance)
             between[members] = torch.inf
+        if nearest.sum() < (1 - EXPLAINED) * before.sum():
+            self.background[: len(known)] = known
+            self.count.fill_(len(known))
 
     def _start_with(self, background: Tensor) -> None:
         super()._start_with(background)

@@ -68,6 +68,19 @@ def test_what_is_no_new_scenery_is_not_taken_for_one(kind):
     assert pixels.count == 1
 
 
+def test_a_moment_that_a_scrolling_game_repeats_is_no_scenery():
+    _, pixels = torso_for(scenery(0))
+    shifts = [40] * 30 + list(range(1, 80))
+    pixels.add_sceneries(torch.from_numpy(np.stack([np.roll(scenery(0), shift, 1) for shift in shifts])))
+    assert pixels.count == 1
+
+
+@pytest.mark.parametrize(("rows", "count"), [(16, 1), (28, 2)])
+def test_what_changes_less_than_a_quarter_of_the_picture_stays_in_sight(rows, count):
+    _, pixels = torso_for(scenery(0), np.concatenate([scenery(1)[:, :rows], scenery(0)[:, rows:]], 1))
+    assert pixels.count == count
+
+
 def test_sceneries_beyond_the_room_get_the_nearest_background():
     torso, pixels = torso_for(*map(scenery, range(10)))
     assert pixels.count == 8 and torso((shown(scenery(9), anywhere(3)),)).isfinite().all()
