@@ -51,7 +51,7 @@ SCREEN: dict[str, Any] = {
     "auxiliary": ["SelfPrediction(1.0)", "RewardPrediction(4.0)"],
     "gamma": Linear(0.96, 0.99, steps=50_000),
     "n_step": Exponential(10, 4, steps=50_000),
-    "lr": 1e-3,
+    "lr": 2e-3,
     "dueling": True,
     "prioritized": True,
     "advantage_learning": 0.9,
@@ -61,6 +61,7 @@ SCREEN: dict[str, Any] = {
     "target_update_interval": 192,
     "replay_start_size": 2000,
     "priorities.normalize": "mean",
+    "optimization.algorithm": "soap",
     "optimization.weight_decay": 0.1,
     "optimization.final_lr_ratio": 0.1,
     "optimization.lr_decay_steps": None,
@@ -126,7 +127,7 @@ _WINDOWS = _R2D2 | {
     "optimization.weight_decay": 0.1,
     "optimization.final_lr_ratio": 0.1,
 }
-_QUICK_WINDOWS = _WINDOWS | {"lr": 2e-3, "auxiliary": []}
+_QUICK_WINDOWS = _WINDOWS | {"auxiliary": []}
 RECURRENT_LIGHT = LIGHT | _WINDOWS | {
     "explorer": "LinearDecayEpsilonGreedy(1.0, 0.01, 10_000)",
     "target_update_interval": 768,

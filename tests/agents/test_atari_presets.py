@@ -40,7 +40,7 @@ def test_one_recipe_serves_every_game():
     other = bt.agents.DQN(spaces.Box(0, 255, (64, 48, 3), np.uint8), spaces.Discrete(3))
     for agent in (other, *(agent_for(cls=cls) for cls in (bt.agents.EVA, bt.agents.RecurrentDQN, bt.agents.IQN))):
         assert (agent.model_given, agent.n_step) == ("places", pong.n_step)
-        assert agent.optimization.algorithm == ("soap" if agent.recurrent else "adam")
+        assert agent.optimization.algorithm == "soap"
     assert other.advantage_learning == pong.advantage_learning and not other.clip_rewards
 
 
