@@ -97,7 +97,7 @@ class Places(nn.Module):
 
     BLOCK, PATCH, STRIDE = 4, 9, 2  # a cell sees 9 × 9 blocks of 4 × 4 pixels, and the next cell is two blocks on
     THIN = 4  # the channels that keep their places
-    SHARE = 0.05  # of the usual weight. Learned faster, walls and places fit noise and slow down what holds everywhere.
+    SHARE = 0.05  # of the usual weight, so that walls and places are learned more slowly than the rest
 
     def __init__(self, convolutions: ImageEncoder, channels: int, side: int, planes: int) -> None:
         super().__init__()

@@ -281,12 +281,10 @@ def _reading_of(agent: Any) -> str | None:
         return None
     rewards = " Rewards are clipped to their sign (clip_rewards)." * agent.settings.clip_rewards
     follows = f" These defaults follow: {'; '.join(some)}." if (some := agent.resolved.consequences()) else ""
-    is_off = name_of(agent.resolved.choices.get("planner")) != "none" and not getattr(
-        agent.settings, "memory_weight", 1
-    )
-    plans = " It will not plan, and so is DQN (memory_weight=0). On Atari that is the default, as plans save no steps."
-    reading = f"The observation is read as {agent.layout} (read_as={agent.settings.read_as})."
-    return f"{reading}{rewards}{follows}{plans * is_off}"
+    reading = f"The observation is read as {agent.layout} (read_as={agent.settings.read_as}).{rewards}{follows}"
+    if name_of(agent.resolved.choices.get("planner")) != "none" and getattr(agent.settings, "memory_weight", 1) == 0:
+        reading += " It will not plan, and so is DQN (memory_weight=0). That is the default on Atari."
+    return reading
 
 
 def _options_of(eval_env: Any, options: EnvSettings) -> EnvSettings:

@@ -3,7 +3,7 @@
 import numpy as np
 from published_scores import AT_500K, ATARI_100K, CLEANRL_PPO, IQMS, MRQ, atari_100k
 
-from backtrail.report.comparisons import AGGREGATES, human_scale
+from backtrail.report.comparisons import AGGREGATES, human_scale, improvement
 from backtrail.report.groups import settings_of
 from backtrail.report.statistics import moving_mean
 from backtrail.report.summary import final_score, scores_of
@@ -68,6 +68,15 @@ def ablation(groups):
         rows.append([arm, *each, aggregate("Mean", own, games)])
     note = "Each seed's stochastic score at 100,000 steps."
     return [Summary("One part changed", note, ["Arm", *games, "Human-normalised mean"], rows)]
+
+
+def sweeps(groups):
+    scores, games = scores_of(groups), sorted(groups)
+    rows = [[game, *(f"{own[game].mean():,.0f}" for own in scores.values())] for game in games]
+    rows.append(["Human-normalised IQM", *(aggregate("Interquartile mean", own, games) for own in scores.values())])
+    chance, *_ = improvement(*([scores[arm][game] for game in games] for arm in ("backward sweeps", "dqn")))
+    note = f"Stochastic scores at 100,000 steps. The probability that sweeps improve on DQN is {chance:.2f}."
+    return [Summary("Beside DQN", note, ["Game", *scores], rows)]
 
 
 def beside_mrq(groups):
@@ -152,6 +161,7 @@ def milestones(groups):
 BY_STUDY = dict(
     atari100k=atari100k,
     ablation=ablation,
+    sweeps=sweeps,
     sticky=beside_mrq,
     pong=each_seed,
     seaquest=whole_run,

@@ -36,21 +36,25 @@ def train(study):
     published = RESULTS / study / "runs"
     shutil.rmtree(published, ignore_errors=True)
     for run in result.finished:
-        (folder := published / run.parent.name / run.name).mkdir(parents=True)
-        for name, largest in LARGEST.items():
-            if (run / name).stat().st_size < largest:
-                shutil.copy(run / name, folder)
-            else:
-                print(f"{run / name} is not published, since it has over {largest:,} bytes.")
-        config = json.loads((run / "config.json").read_text())
-        for start in (config["provenance"], *config["provenance"].get("resumed", ())):
-            start.pop("command", None)  # it holds one machine's paths
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        copy_logs(run, published / run.parent.name / run.name)
     if study == "pong":
         median = sorted(result.finished, key=lambda run: final_score(read_runs(run)[0]))[len(result.finished) // 2]
         ship(median, published / median.parent.name / median.name / "config.json", RESULTS / "pong-agent")
     if study == "planning":
         with_sticky_actions(result.finished)
+
+
+def copy_logs(run, folder):
+    folder.mkdir(parents=True)
+    for name, largest in LARGEST.items():
+        if (run / name).stat().st_size < largest:
+            shutil.copy(run / name, folder)
+        else:
+            print(f"{run / name} is not published, since it has over {largest:,} bytes.")
+    config = json.loads((run / "config.json").read_text())
+    for start in (config["provenance"], *config["provenance"].get("resumed", ())):
+        start.pop("command", None)  # it holds one machine's paths
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def tables(study):

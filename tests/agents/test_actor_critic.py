@@ -280,7 +280,7 @@ def test_what_it_cannot_do_is_refused(arguments, message):
 @pytest.mark.parametrize("cls", [A2C, PPO, REINFORCE])
 def test_the_atari_preset_updates_long_before_a_game_ends(cls):
     agent = cls(*bt.spaces_of(game := "PongNoFrameskip-v4"))
-    before, results = weights(agent)[-500:], results_of(agent, game, 240 if cls is A2C else 1024, n_envs=2)
+    before, results = weights(agent)[-500:], results_of(agent, game, 288 if cls is A2C else 1024, n_envs=2)
     assert results and results[-1].grad_norm > 0 and not torch.equal(weights(agent)[-500:], before)
 
 

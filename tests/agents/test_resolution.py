@@ -21,7 +21,7 @@ CARTPOLE = bt.spaces_of("CartPole-v1")
         (bt.agents.CategoricalDQN, dict(head=bt.parts.Categorical())),
         (bt.agents.QRDQN, dict(head="Quantile")),
         (bt.agents.RecurrentDQN, dict(double=True, recurrent=True)),
-        (bt.agents.EVA, dict(planner="GraphPlanner")),
+        (bt.agents.EVA, dict(planner="auto")),
     ],
 )
 def test_a_named_agent_is_dqn_with_its_defaults(cls, arguments, env):
