@@ -1,6 +1,6 @@
 """Matrix products over chosen rows, read and written in place. They skip the zeros of one side, which a ReLU leaves."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def _through_taps(
         group, tap = job // (taps * words * pieces), job // (words * pieces) % taps
         word, j = job // pieces % words, job % pieces * WIDTH * len(span)
         mask, first, flags = masks[tap, word], (tap * columns + WORD * word) * width + j, nonzero[word]
-        last = np.int64(bounds[group + 1, tap]) - 1
+        last: Any = np.int64(bounds[group + 1, tap]) - 1
         for pair in range(np.int64(bounds[group, tap]), last + 1, together):
             p0, p1 = np.uint64(pair), np.uint64(min(pair + 1 % together, last))
             p2, p3 = np.uint64(min(pair + 2 % together, last)), np.uint64(min(pair + 3 % together, last))
